@@ -1,0 +1,64 @@
+// Adapts each reducer of the op table to the executor's interface.
+#include "cpu/kernels/parts.h"
+#include "ops/formats.h"
+#include "ops/op.h"
+#include "ops/reducers.h"
+
+namespace foreach::kernels {
+namespace {
+
+template <class Rule, int kIndex, class T>
+struct Adapter {
+  static constexpr const Op& op = kOps[kIndex];
+
+  static void merge(Partial& total, const Partial& next, double parameter) {
+    if (total.count == 0) {
+      total = next;
+    } else if (next.count != 0) {
+      Rule::template merge<T>(total, next, parameter);
+      total.count += next.count;
+    }
+  }
+
+  [[gnu::flatten]] static void accumulate(const Instruction& ins, char* const* slots, Span span) {
+    const auto operand = [&](int k) { return reinterpret_cast<const T*>(slots[ins.in[k]]); };
+    const double parameter = op.parameters ? simd::load<double>(slots[ins.in[op.operands]]) : 0;
+    Partial next = Rule::tile(ops::Tile<T>{operand(0), operand(op.operands - 1), span}, parameter);
+    next.count = span.count;
+    merge(*reinterpret_cast<Partial*>(slots[ins.out]), next, parameter);
+  }
+
+  static Word finish(const Partial& total, double parameter) {
+    const auto result = Rule::template finish<T>(total, parameter);
+    if constexpr (std::is_integral_v<decltype(result)>) {
+      return static_cast<int64_t>(result);
+    } else {
+      return std::bit_cast<Word>(static_cast<double>(result));
+    }
+  }
+};
+
+template <class Rule, int kIndex, DType... types>
+void add(KernelLibrary& library) {
+  const auto add_type = [&]<DType type>() {
+    if constexpr (computes_in(kOps[kIndex], type)) {
+      using Typed = Adapter<Rule, kIndex, formats::Storage<type>>;
+      library.ops[kIndex].reducer[index_of(type)] = {Typed::accumulate, Typed::merge,
+                                                     Typed::finish};
+    }
+  };
+  (add_type.template operator()<types>(), ...);
+}
+
+}  // namespace
+
+void add_reducers(KernelLibrary& library) {
+#define ELEMENTWISE(...)
+#define REDUCTION(name, ...)                                                                 \
+  add<ops::reducers::name, op_index(#name), DType::F32, DType::F64, DType::I32, DType::I64>( \
+      library);
+#define COMPOSED(...)
+#include "ops/table.def"
+}
+
+}  // namespace foreach::kernels

@@ -1,0 +1,42 @@
+// The one place that starts threads.
+#include "cpu/split.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+
+#if AT_PARALLEL_OPENMP && !defined(_OPENMP)
+#error "torch_foreach needs OpenMP: without it at::parallel_for silently runs on one core"
+#endif
+
+namespace foreach {
+
+Split::Position Split::start(int share, int shares) const {
+  if (share == shares || jobs_.empty()) return {jobs_.size(), 0};
+  const int64_t target = total_ / shares * share;
+  const auto next = std::ranges::upper_bound(jobs_, target, {}, &Job::cost_before);
+  const Job& job = next[-1];
+  const int64_t cost = (next == jobs_.end() ? total_ : next->cost_before) - job.cost_before;
+  const double part = static_cast<double>(target - job.cost_before) / cost;
+  return {static_cast<size_t>(&job - jobs_.data()), std::llround(part * job.units)};
+}
+
+int Split::run(c10::function_ref<void(Position, Position)> work) const {
+  const int shares =
+      total_ < 2 * kThreadWork ? 1 : std::min<int64_t>(total_ / kThreadWork, at::get_num_threads());
+  if (shares == 1) {
+    work({0, 0}, {jobs_.size(), 0});
+    return 1;
+  }
+  // Shares are static, so a core meets the same data in every call and may find it in its cache.
+  std::atomic<int> threads = 0;
+  at::parallel_for(0, shares, 1, [&](int64_t first, int64_t last) {
+    ++threads;
+    work(start(first, shares), start(last, shares));
+  });
+  return threads;
+}
+
+}  // namespace foreach

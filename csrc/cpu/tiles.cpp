@@ -1,0 +1,124 @@
+// The tile loop: points each slot at a tensor or a buffer, and calls the pass's kernels.
+#include "cpu/tiles.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "cpu/strided.h"
+
+namespace foreach {
+namespace {
+
+constexpr int64_t kLine = 64;
+
+struct alignas(kLine) Line {
+  char bytes[kLine];
+};
+
+// Memory that a thread keeps between calls. Its size depends on programs, never on tensors.
+char* scratch(size_t bytes) {
+  thread_local std::vector<Line> lines;
+  if (lines.size() * kLine < bytes) lines.resize(bytes / kLine + 1);
+  return lines.data()->bytes;
+}
+
+void splat(Word word, int size, char* cell) {
+  if (size == 4) word = (word & 0xffffffff) * 0x100000001;
+  std::fill_n(reinterpret_cast<Word*>(cell), kCellBytes / sizeof(Word), word);
+}
+
+}  // namespace
+
+void TileRunner::bind(const Program& program, const Pass& pass, const Word* cells) {
+  const size_t ports = program.ports.size(), constants = pass.constants.size();
+  if (&pass != pass_) {
+    program_ = &program;
+    pass_ = &pass;
+    cells_ = nullptr;
+    buffer_bytes_ = kTile * pass.widest;
+    const size_t first_buffer = ports + constants + pass.reductions.size();
+    const size_t slot_bytes = (first_buffer + pass.buffers) * sizeof(char*);
+    char* next =
+        scratch(constants * kCellBytes + (pass.buffers + ports) * buffer_bytes_ + slot_bytes);
+    const auto take = [&](size_t bytes) { return std::exchange(next, next + bytes); };
+    char* const constant_cells = take(constants * kCellBytes);
+    char* const buffers = take(pass.buffers * buffer_bytes_);
+    port_buffers_ = take(ports * buffer_bytes_);
+    slots_ = reinterpret_cast<char**>(take(slot_bytes));
+    for (size_t c = 0; c < constants; ++c) slots_[ports + c] = constant_cells + c * kCellBytes;
+    for (int b = 0; b < pass.buffers; ++b) slots_[first_buffer + b] = buffers + b * buffer_bytes_;
+  }
+  if (cells != cells_) {
+    cells_ = cells;
+    for (size_t c = 0; c < constants; ++c) {
+      splat(cells[pass.constants[c].cell], pass.constants[c].size, slots_[ports + c]);
+    }
+  }
+}
+
+void TileRunner::run(char* const* data, const Layout* layout, int64_t begin, int64_t end,
+                     Partial* partials) {
+  char** partial_slots = slots_ + program_->ports.size() + pass_->constants.size();
+  for (size_t r = 0; r < pass_->reductions.size(); ++r) {
+    partial_slots[r] = reinterpret_cast<char*>(partials + r);
+  }
+  if (!layout) {
+    const int64_t whole = begin + (end - begin) / kBlock * kBlock;
+    run_dense(data, std::exchange(begin, whole), whole);
+  }
+  for (; begin < end; begin += kTile) {
+    run_buffered(data, layout, {begin, std::min(kTile, end - begin)});
+  }
+}
+
+void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
+  const Pass& pass = *pass_;
+  const int64_t instructions = pass.code.size();
+  const int64_t tile = instructions == 1 ? kChunk : kTile;
+  for (int64_t at = begin; at < end; at += tile) {
+    const Span span{at, std::min(tile, end - at)};
+    for (const Pass::Access& access : pass.accesses) {
+      slots_[access.port] = data[access.port] + at * access.size;
+    }
+    // Memory would idle while later instructions work in L1, so each asks for its share of the
+    // tile after next. A lone instruction is a plain stream, which the hardware follows unaided.
+    const bool looks_ahead = instructions > 1 && at + 2 * tile < end;
+    const Pass::Access* ahead = pass.accesses.data();
+    int64_t due = 0;
+    for (const Instruction& ins : pass.code) {
+      for (due += looks_ahead ? pass.accesses.size() : 0; due > 0; due -= instructions, ++ahead) {
+        const int64_t bytes = tile * ahead->size;
+        const char* from = slots_[ahead->port] + 2 * bytes;
+        for (int64_t b = 0; b < bytes; b += kLine) __builtin_prefetch(from + b);
+      }
+      ins.kernel(ins, slots_, span);
+    }
+  }
+}
+
+void TileRunner::run_buffered(char* const* data, const Layout* layout, Span tile) {
+  const bool whole = tile.count % kBlock == 0;  // see Note [Whole blocks]
+  for (const auto [port, size, reads, writes] : pass_->accesses) {
+    const bool dense = !layout || layout->dense[port];
+    char* const in_place = data[port] + tile.start * size;
+    slots_[port] = dense && whole ? in_place : port_buffer(port);
+    if (!reads || (dense && whole)) continue;
+    if (dense) {
+      std::memcpy(slots_[port], in_place, tile.count * size);
+    } else {
+      StridedPort{*layout, port, data[port], size}.gather(tile, slots_[port]);
+    }
+  }
+  for (const Instruction& ins : pass_->code) ins.kernel(ins, slots_, tile);
+  for (const auto [port, size, reads, writes] : pass_->accesses) {
+    if (!writes || slots_[port] != port_buffer(port)) continue;
+    if (!layout || layout->dense[port]) {
+      std::memcpy(data[port] + tile.start * size, slots_[port], tile.count * size);
+    } else {
+      StridedPort{*layout, port, data[port], size}.scatter(tile, slots_[port]);
+    }
+  }
+}
+
+}  // namespace foreach

@@ -1,0 +1,35 @@
+// Runs one pass over a range of an entry's elements, tile by tile, on the calling thread.
+#pragma once
+
+#include "core/plan.h"
+
+namespace foreach {
+
+// The tile's buffers, a dozen or so, should fit the L1 cache together.
+inline constexpr int64_t kTile = 256;
+
+// Threads meet at multiples of this, so tiles lie the same way for any thread count.
+inline constexpr int64_t kChunk = 2048;
+
+class TileRunner {
+ public:
+  // Sets the pass and its constants. It costs nothing if they are those of the last call.
+  void bind(const Program& program, const Pass& pass, const Word* cells);
+
+  // `data` holds the address of each port's first element. A null `layout` means dense.
+  void run(char* const* data, const Layout* layout, int64_t begin, int64_t end, Partial* partials);
+
+ private:
+  void run_dense(char* const* data, int64_t begin, int64_t end);
+  void run_buffered(char* const* data, const Layout* layout, Span tile);
+  char* port_buffer(int port) const { return port_buffers_ + port * buffer_bytes_; }
+
+  const Program* program_ = nullptr;
+  const Pass* pass_ = nullptr;
+  const Word* cells_ = nullptr;
+  char** slots_ = nullptr;
+  char* port_buffers_ = nullptr;
+  int64_t buffer_bytes_ = 0;
+};
+
+}  // namespace foreach

@@ -1,0 +1,112 @@
+// Registers every overload with the dispatcher. One boxed kernel serves them all.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "dispatch/unbox.h"
+#include "plan/host.h"
+#include "plan/run.h"
+
+namespace foreach {
+namespace {
+
+using c10::DispatchKey;
+
+// Tracing turns a write into a fresh copy, which another argument on the same memory would not
+// see. Such a call must be traced entry by entry.
+bool reads_what_it_writes(const Call& call) {
+  std::unordered_map<const c10::StorageImpl*, size_t> first_writer;
+  const auto each_storage = [&](bool written, auto visit) {
+    for (int a : call.graph.used) {
+      const Argument& argument = call.arguments[a];
+      if (call.graph.parameters[a].written != written || argument.form != Argument::Form::List)
+        continue;
+      for (size_t e = 0; e < call.entries; ++e) {
+        if (argument.tensors[e]->has_storage())
+          visit(argument.tensors[e]->unsafe_storage().unsafeGetStorageImpl(), e);
+      }
+    }
+  };
+  each_storage(true, [&](auto* storage, size_t entry) { first_writer.emplace(storage, entry); });
+  bool found = false;
+  each_storage(false, [&](auto* storage, size_t entry) {
+    found |= first_writer.contains(storage) && first_writer[storage] < entry;
+  });
+  return found;
+}
+
+class BoxedKernel final : public c10::OperatorKernel {
+ public:
+  // A null overload stands for fused and fused_.
+  BoxedKernel(const Overload* overload, DispatchKey key) : overload_(overload), key_(key) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    const c10::FunctionSchema& schema = op.schema();
+    const auto values = torch::jit::last(*stack, schema.arguments().size());
+    const Call call =
+        overload_ ? unbox(*overload_, values) : unbox_fused(schema.returns().empty(), values);
+    Results results;
+    if (key_ == DispatchKey::CompositeExplicitAutograd || key_ == DispatchKey::Batched) {
+      results = run(call);
+    } else if (key_ != DispatchKey::Autograd || needs_autograd(call)) {
+      results = differentiate(call);
+    } else if (keys.has(DispatchKey::Python) && reads_what_it_writes(call)) {
+      results = Host::instance->delegate("one_by_one", call);
+    } else {
+      const at::AutoDispatchBelowAutograd below;
+      return op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
+    }
+    torch::jit::drop(*stack, values.size());
+    if (!schema.returns().empty()) push(std::move(results), *stack);
+  }
+
+ private:
+  void push(Results results, torch::jit::Stack& stack) const {
+    if (overload_ && overload_->op->family == "Total") {
+      stack.emplace_back(at::Tensor(std::move(results[0][0])));
+      return;
+    }
+    c10::List<at::Tensor> list;
+    for (std::vector<at::TensorBase>& output : results) {
+      for (at::TensorBase& tensor : output) list.push_back(at::Tensor(std::move(tensor)));
+      if (overload_) stack.emplace_back(std::exchange(list, c10::List<at::Tensor>()));
+    }
+    if (!overload_) stack.emplace_back(std::move(list));
+  }
+
+  const Overload* overload_;
+  DispatchKey key_;
+};
+
+void define(torch::Library& library, const std::string& schema, const Overload* overload) {
+  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  const std::string name = schema.substr(0, schema.find('('));
+  // The composite kernel serves every backend. It is the fake kernel too, as the engine hands
+  // meta tensors to PyTorch's own ops.
+  for (DispatchKey key : {DispatchKey::CompositeExplicitAutograd, DispatchKey::Autograd,
+                          DispatchKey::Batched, DispatchKey::FuncTorchDynamicLayerFrontMode}) {
+    auto kernel =
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(overload, key));
+    library.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
+  }
+  // The planner deals with lazy bits entry by entry. PyTorch's fallbacks refuse mutable lists.
+  for (DispatchKey key : {DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor}) {
+    library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+  }
+}
+
+}  // namespace
+
+TORCH_LIBRARY(foreach, library) {
+  for (const Overload& overload : overloads()) define(library, overload.schema(), &overload);
+
+  // Any graph; see Note [Graph text]. `forms` has a letter of Argument::Form for each of its
+  // arguments, whose tensors and numbers follow each other in the lists. So do the outputs.
+  const std::string common =
+      "(str program, str forms, int entries, Tensor[] tensors, Scalar[] numbers";
+  define(library, "fused" + common + ") -> Tensor[]", nullptr);
+  define(library, "fused_" + common + ", Tensor(a!)[] written) -> ()", nullptr);
+}
+
+}  // namespace foreach

@@ -1,0 +1,289 @@
+// Reducers. Each reduces a tile to a Partial, merges two Partials, and finishes the last one.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "ops/arithmetic.h"
+
+namespace foreach::ops {
+
+// One tile of a reducer's operands.
+template <class T>
+struct Tile {
+  using V = simd::Vec<T>;
+
+  const T* x;
+  const T* y;
+  Span span;
+
+  V at(int64_t i) const { return simd::load<V>(x + i); }
+
+  // Folds elements [first, last) lane by lane. `step(total, i)` takes in the vector at element i.
+  V fold(int64_t first, int64_t last, T start, auto step, auto join) const {
+    constexpr int kLanes = simd::kLanes<V>;
+    V a = splat<V>(start), b = a, c = a, d = a;
+    int64_t i = first;
+    for (; i + 4 * kLanes <= last; i += 4 * kLanes) {
+      a = step(a, i), b = step(b, i + kLanes);
+      c = step(c, i + 2 * kLanes), d = step(d, i + 3 * kLanes);
+    }
+    for (; i + kLanes <= last; i += kLanes) a = step(a, i), std::swap(a, b);
+    if (i < last) {
+      V lane{};
+      for (int k = 0; k < kLanes; ++k) lane[k] = k;
+      c = lane < splat<V>(last - i) ? step(c, i) : c;  // see Note [Whole blocks]
+    }
+    return join(join(a, b), join(c, d));
+  }
+
+  // Reduces `term` of every element with `join`, which serves vectors and scalars alike.
+  T reduce(T start, auto term, auto join) const {
+    const auto step = [&](V total, int64_t i) { return join(total, term(at(i))); };
+    const V lanes = fold(0, span.count, start, step, join);
+    for (int k = 0; k < simd::kLanes<V>; ++k) start = join(start, lanes[k]);
+    return start;
+  }
+
+  // Note [Accurate sums]
+  // A float32 lane takes at most 10 roundings before it joins a float64 total, which keeps the
+  // error under 1e-6 of the sum of magnitudes at any size, and at float32 speed.
+  auto sum(auto step) const {
+    using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+    constexpr int64_t kRun = 32 * simd::kLanes<V>;
+    simd::Vec<Wide> lanes{};
+    for (int64_t i = 0; i < span.count; i += kRun) {
+      const V run = fold(i, std::min(i + kRun, span.count), 0, step, std::plus{});
+      if constexpr (simd::kSingle<V>) {
+        lanes += simd::half_as_double(run, 0) + simd::half_as_double(run, 1);
+      } else {
+        lanes += run;
+      }
+    }
+    Wide total = 0;
+    for (int k = 0; k < simd::kLanes<decltype(lanes)>; ++k) total += lanes[k];
+    return total;
+  }
+
+  auto sum_of(auto term) const {
+    return sum([&](V total, int64_t i) { return total + term(at(i)); });
+  }
+
+  auto sum_of_squares() const {
+    return sum([&](V total, int64_t i) { return mul_add(at(i), at(i), total); });
+  }
+};
+
+// The field of a Partial that holds a value of type T.
+template <class T>
+auto& held(auto& partial) {
+  if constexpr (std::is_integral_v<T>) {
+    return partial.integer;
+  } else {
+    return partial.value;
+  }
+}
+
+template <class T>
+Partial holding(auto value) {
+  Partial partial;
+  held<T>(partial) = value;
+  return partial;
+}
+
+// A reducer whose Partial is one value: `join` over `term` of each element, from `start<T>`.
+template <class Derived, auto& term, auto& join>
+struct Fold {
+  template <class T>
+  static Partial tile(const Tile<T>& tile, double) {
+    return holding<T>(tile.reduce(Derived::template start<T>, term, join));
+  }
+  template <class T>
+  static void merge(Partial& total, const Partial& next, double) {
+    held<T>(total) = join(held<T>(total), held<T>(next));
+  }
+  template <class T>
+  static auto finish(const Partial& total, double) {
+    return total.count ? held<T>(total) : Derived::template start<T>;
+  }
+};
+
+inline constexpr std::plus<> kPlus;
+inline constexpr std::bit_and<> kAnd;
+inline constexpr std::bit_or<> kOr;
+inline constexpr auto truth = []<class V>(V x) { return indicator<V>(x != 0); };
+inline constexpr auto either = [](auto a, auto b) { return simd::greater(a, b); };
+inline constexpr auto both = [](auto a, auto b) { return simd::lesser(a, b); };
+
+template <class T>
+inline constexpr T kHighest =
+    std::is_integral_v<T> ? std::numeric_limits<T>::max() : std::numeric_limits<T>::infinity();
+template <class T>
+inline constexpr T kLowest = std::is_integral_v<T> ? std::numeric_limits<T>::min() : -kHighest<T>;
+
+#define FOLD(Name, term, join, identity_value) \
+  struct Name : Fold<Name, term, join> {       \
+    template <class T>                         \
+    static constexpr T start = identity_value; \
+  }
+FOLD(Added, identity, kPlus, 0);
+FOLD(Product, identity, mul, 1);
+FOLD(Least, identity, minimum, kHighest<T>);
+FOLD(Greatest, identity, maximum, kLowest<T>);
+FOLD(All, truth, both, 1);
+FOLD(Any, truth, either, 0);
+FOLD(AllBits, identity, kAnd, -1);
+FOLD(AnyBits, identity, kOr, 0);
+
+struct Sum : Added {
+  template <class T>
+  static Partial tile(const Tile<T>& tile, double) {
+    auto total = tile.sum_of(identity);
+    if constexpr (std::is_same_v<T, float>) {
+      // The float32 lanes may overflow where the total does not.
+      if (!std::isfinite(total)) total = tile.sum_of([](auto x) { return x * 0x1p-8f; }) * 0x1p8;
+    }
+    return holding<T>(total);
+  }
+};
+
+struct Mean : Sum {
+  template <class T>
+  static double finish(const Partial& total, double) {
+    return total.value / total.count;
+  }
+};
+
+struct Dot : Added {
+  template <class T, class V = simd::Vec<T>>
+  static Partial tile(const Tile<T>& tile, double) {
+    return holding<T>(tile.sum(
+        [&](V total, int64_t i) { return mul_add(tile.at(i), simd::load<V>(tile.y + i), total); }));
+  }
+};
+
+struct PowerSum : Added {
+  template <class T, class V = simd::Vec<T>>
+  static Partial tile(const Tile<T>& tile, double power) {
+    if (power == 1) return {tile.sum_of(abs)};
+    if (power == 2) return {tile.sum_of_squares()};
+    return {tile.sum_of([&](V x) { return pow(abs(x), splat<V>(power)); })};
+  }
+};
+
+// `value` is the sum of squared deviations from the mean, which is in `extra`.
+struct Variance {
+  template <class T>
+  static Partial tile(const Tile<T>& tile, double) {
+    // Deviations from the first element are exact where the values lie close together.
+    const T first = tile.x[0];
+    const T shift = tile.sum_of([&](auto x) { return x - first; }) / tile.span.count;
+    return {tile.sum_of([&](auto x) { return square(x - first - shift); }), first + shift};
+  }
+  template <class T>
+  static void merge(Partial& total, const Partial& next, double) {
+    const double gap = next.extra - total.extra;
+    const double share = static_cast<double>(next.count) / (total.count + next.count);
+    total.value += next.value + gap * gap * total.count * share;
+    total.extra += gap * share;
+  }
+  template <class T>
+  static double finish(const Partial& total, double correction) {
+    return total.count ? total.value / std::max(total.count - correction, 0.0) : NAN;
+  }
+};
+
+// `integer` is the index. `value` holds the bits of the extreme, so that int64 stays exact.
+template <class Extreme>
+struct IndexOf {
+  template <class T>
+  using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+
+  template <class T, class V = simd::Vec<T>>
+  static Partial tile(const Tile<T>& tile, double) {
+    const Partial extreme = Extreme::tile(tile, 0);
+    const T best = held<T>(extreme);
+    int64_t i = 0;
+    const auto is_best = [&](auto x) { return (x == best) | (x != x); };
+    while (!simd::any(is_best(tile.at(i)))) i += simd::kLanes<V>;
+    while (!is_best(tile.x[i])) ++i;
+    return {std::bit_cast<double>(Wide<T>{best}), 0, tile.span.start + i};
+  }
+  template <class T>
+  static void merge(Partial& total, const Partial& next, double) {
+    const auto before = std::bit_cast<Wide<T>>(total.value);
+    Partial best = holding<T>(before);
+    Extreme::template merge<T>(best, holding<T>(std::bit_cast<Wide<T>>(next.value)), 0);
+    if (before == before && held<T>(best) != before) {
+      total.value = next.value;
+      total.integer = next.integer;
+    }
+  }
+  template <class T>
+  static int64_t finish(const Partial& total, double) {
+    return total.integer;
+  }
+};
+
+// The sum of powers is value * extra ** p. `extra` is 1 unless the plain sum would leave the
+// range of the compute type; then it is the tile's dominant magnitude.
+struct Norm {
+  template <class T, class V = simd::Vec<T>>
+  static Partial tile(const Tile<T>& tile, double p) {
+    if (p == 0) return {tile.sum_of(truth), 1};
+    if (p == 1 || p == 2) {
+      constexpr double kMargin = 0x1p40;  // for terms lost to underflow, and for later sums
+      const double plain = p == 1 ? tile.sum_of(abs) : tile.sum_of_squares();
+      if (plain >= Limits<V>::min() * kMargin && plain <= Limits<simd::F64>::max() / kMargin) {
+        return {plain, 1};
+      }
+    }
+    const T scale = p > 0 ? tile.reduce(0, abs, maximum) : tile.reduce(kHighest<T>, abs, minimum);
+    if (std::isinf(p)) return {scale, 1};
+    if (scale == 0 || !std::isfinite(scale)) return {std::pow(scale, p), 1};
+    if (p == 2) return {tile.sum_of([&](V x) { return square(x / scale); }), scale};
+    return {tile.sum_of([&](V x) { return pow(abs(x) / scale, splat<V>(p)); }), scale};
+  }
+  template <class T>
+  static void merge(Partial& total, const Partial& next, double p) {
+    if (std::isinf(p)) {
+      total.value = p > 0 ? maximum(total.value, next.value) : minimum(total.value, next.value);
+    } else if (total.extra == next.extra || next.value == 0 ||
+               !std::isfinite(total.value + next.value)) {
+      total.value += next.value;
+    } else if (total.value != 0 && (total.extra > next.extra) == (p > 0)) {
+      total.value += next.value * std::pow(next.extra / total.extra, p);
+    } else {
+      const double rescaled = total.value ? total.value * std::pow(total.extra / next.extra, p) : 0;
+      total.value = next.value + rescaled;
+      total.extra = next.extra;
+    }
+  }
+  template <class T>
+  static double finish(const Partial& total, double p) {
+    if (total.count == 0) return p < 0 ? INFINITY : 0;
+    if (p == 0 || p == 1 || std::isinf(p)) return total.value * total.extra;
+    return (p == 2 ? std::sqrt(total.value) : std::pow(total.value, 1 / p)) * total.extra;
+  }
+};
+
+// The reducers by their names in the op table.
+namespace reducers {
+using sum = Sum;
+using mean = Mean;
+using prod = Product;
+using var = Variance;
+using min = Least;
+using max = Greatest;
+using argmin = IndexOf<Least>;
+using argmax = IndexOf<Greatest>;
+using all = All;
+using any = Any;
+using bitwise_all = AllBits;
+using bitwise_any = AnyBits;
+using norm = Norm;
+using powsum = PowerSum;
+using dot = Dot;
+}  // namespace reducers
+
+}  // namespace foreach::ops

@@ -1,0 +1,226 @@
+// Vector types, and the few primitives that differ between instruction sets.
+//
+// These are the compiler's own vector types: operators, comparisons and `?:` work lane by lane,
+// for floats and integers alike, on every target.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace foreach::simd {
+
+#if defined(__AVX512F__)
+inline constexpr int kBytes = 64;
+#define FOREACH_X86(name) _mm512_##name
+#elif defined(__AVX2__)
+inline constexpr int kBytes = 32;
+#define FOREACH_X86(name) _mm256_##name
+#elif defined(__x86_64__)
+inline constexpr int kBytes = 16;
+#define FOREACH_X86(name) _mm_##name
+#elif defined(__aarch64__)
+inline constexpr int kBytes = 16;
+#else
+#error "torch_foreach has kernels for x86-64 and 64-bit Arm"
+#endif
+
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Bytes)));
+};
+template <class T, int Bytes = kBytes>
+using Vec = typename VectorOf<T, Bytes>::type;
+
+using F32 = Vec<float>;
+using F64 = Vec<double>;
+using U32 = Vec<uint32_t>;
+
+template <class V>
+using Lane = std::remove_cvref_t<decltype(V{}[0])>;
+template <class V>
+using Mask = decltype(V{} < V{});
+template <class V>
+using Limits = std::numeric_limits<Lane<V>>;
+template <class V>
+inline constexpr int kLanes = sizeof(V) / sizeof(Lane<V>);
+template <class V>
+inline constexpr bool kFloating = std::is_floating_point_v<Lane<V>>;
+template <class V>
+inline constexpr bool kSingle = std::is_same_v<Lane<V>, float>;
+
+template <class V>
+V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+template <class V>
+V splat(auto value) {
+  return static_cast<Lane<V>>(value) - V{};  // x - 0 keeps the sign of a zero; x + 0 does not
+}
+
+template <class V>
+Mask<V> bits(V v) {
+  return std::bit_cast<Mask<V>>(v);
+}
+
+// 1 where the mask is set, else 0.
+template <class V>
+V indicator(Mask<V> mask) {
+  return std::bit_cast<V>(mask & bits(splat<V>(1)));
+}
+
+template <class M>
+bool any(M mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+  return !_mm256_testz_si256((__m256i)mask, (__m256i)mask);
+#else
+  const auto halves = std::bit_cast<Vec<uint64_t>>(mask);
+  return halves[0] | halves[1];
+#endif
+}
+
+// For what an instruction set lacks, and for rare inputs outside a vector routine's range.
+template <class V, class... Rest>
+V each_lane(auto function, V first, Rest... rest) {
+  V result{};
+  for (int i = 0; i < kLanes<V>; ++i) result[i] = function(first[i], rest[i]...);
+  return result;
+}
+
+template <class V>
+V abs(V v) {
+  if constexpr (kFloating<V>) {
+    return std::bit_cast<V>(bits(v) & ~bits(splat<V>(-0.0)));
+  } else {
+    return v < 0 ? -v : v;
+  }
+}
+
+template <class V>
+V copysign(V magnitude, V sign) {
+  return std::bit_cast<V>(bits(abs(magnitude)) | (bits(sign) & bits(splat<V>(-0.0))));
+}
+
+template <class V>
+Mask<V> is_finite(V v) {
+  return abs(v) <= Limits<V>::max();
+}
+
+// Both return `a` on a tie, and when either is NaN.
+template <class V>
+V lesser(V a, V b) {
+  return b < a ? b : a;
+}
+template <class V>
+V greater(V a, V b) {
+  return b > a ? b : a;
+}
+
+#if defined(__x86_64__)
+inline F32 sqrt(F32 v) { return FOREACH_X86(sqrt_ps)(v); }
+inline F64 sqrt(F64 v) { return FOREACH_X86(sqrt_pd)(v); }
+#else
+inline F32 sqrt(F32 v) { return vsqrtq_f32(v); }
+inline F64 sqrt(F64 v) { return vsqrtq_f64(v); }
+#endif
+
+// a * b + c, rounded once.
+#if defined(__FMA__)
+inline constexpr bool kHasFma = true;
+inline F32 fma(F32 a, F32 b, F32 c) { return FOREACH_X86(fmadd_ps)(a, b, c); }
+inline F64 fma(F64 a, F64 b, F64 c) { return FOREACH_X86(fmadd_pd)(a, b, c); }
+#elif defined(__aarch64__)
+inline constexpr bool kHasFma = true;
+inline F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+inline F64 fma(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }
+#else
+inline constexpr bool kHasFma = false;
+template <class V>
+V fma(V a, V b, V c) {
+  return each_lane([](auto... x) { return std::fma(x...); }, a, b, c);
+}
+#endif
+
+// a * b + c, rounded once where the hardware can.
+template <class V>
+V mul_add(V a, V b, V c) {
+  if constexpr (kHasFma && kFloating<V>) {
+    return fma(a, b, c);
+  } else {
+    return a * b + c;
+  }
+}
+
+// The values are x86's encoding of the rounding modes.
+enum Rounding { kNearest, kDown, kUp, kTowardsZero };
+
+template <Rounding mode, class V>
+V round(V v) {
+  if constexpr (!kFloating<V>) {
+    return v;
+#if defined(__AVX512F__)
+  } else if constexpr (kSingle<V>) {
+    return _mm512_roundscale_ps(v, int{mode} | _MM_FROUND_NO_EXC);
+  } else {
+    return _mm512_roundscale_pd(v, int{mode} | _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__)
+  } else if constexpr (kSingle<V>) {
+    return _mm256_round_ps(v, int{mode} | _MM_FROUND_NO_EXC);
+  } else {
+    return _mm256_round_pd(v, int{mode} | _MM_FROUND_NO_EXC);
+#else
+  } else {
+    // Adding a number whose spacing is 1 drops the fraction.
+    const V whole = splat<V>(1 / Limits<V>::epsilon());
+    const V size = abs(v);
+    const V nearest = copysign(size < whole ? (size + whole) - whole : size, v);
+    if constexpr (mode == kDown) return copysign(nearest - indicator<V>(nearest > v), v);
+    if constexpr (mode == kUp) return copysign(nearest + indicator<V>(nearest < v), v);
+    if constexpr (mode == kTowardsZero) {
+      return copysign(abs(nearest) - indicator<V>(abs(nearest) > size), v);
+    }
+    return nearest;
+#endif
+  }
+}
+
+struct Halves {
+  Vec<float, kBytes / 2> of[2];
+};
+
+inline F64 half_as_double(F32 v, int half) {
+#if defined(__AVX2__)
+  return FOREACH_X86(cvtps_pd)(std::bit_cast<Halves>(v).of[half]);  // GCC would split it again
+#else
+  return __builtin_convertvector(std::bit_cast<Halves>(v).of[half], F64);
+#endif
+}
+
+// Applies a float64 function to each half of float32 vectors, and rounds the results.
+F32 in_double(auto function, auto... inputs) {
+  const auto half = [&](int i) {
+    return __builtin_convertvector(function(half_as_double(inputs, i)...), Vec<float, kBytes / 2>);
+  };
+  return std::bit_cast<F32>(Halves{{half(0), half(1)}});
+}
+
+}  // namespace foreach::simd

@@ -1,0 +1,59 @@
+// A call: a graph and its arguments, however they arrived.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+#include <c10/util/SmallVector.h>
+
+#include "plan/graph.h"
+
+namespace foreach {
+
+// The tensors are borrowed. Whoever builds a call keeps them alive.
+struct Argument {
+  // The letters are those of the `forms` argument of foreach::fused.
+  enum class Form : char {
+    List = 'L',          // a tensor for each entry
+    Number = 'N',        // a Python number for all entries
+    Numbers = 'M',       // one for each entry
+    Tensor = 'T',        // 0-d for all entries, or 1-D with a value for each
+    NumberTensor = 'W',  // as Tensor, but it promotes like a Python number
+  };
+
+  Form form = Form::Number;
+  c10::SmallVector<c10::TensorImpl*, 16> tensors;
+  c10::SmallVector<c10::Scalar, 1> numbers;
+
+  bool holds_numbers() const { return form == Form::Number || form == Form::Numbers; }
+  c10::TensorImpl* tensor(size_t entry) const { return tensors[form == Form::List ? entry : 0]; }
+  const c10::Scalar& number(size_t entry) const {
+    return numbers[form == Form::Numbers ? entry : 0];
+  }
+};
+
+struct Call {
+  const Graph& graph;
+  c10::SmallVector<Argument, 4> arguments;
+  std::vector<c10::TensorImpl*> subclasses;  // those with a __torch_function__
+  size_t entries = 0;                        // set by check_arguments
+
+  // Such as "other[3]".
+  std::string label(int argument, size_t entry) const {
+    return c10::str(graph.parameters[argument].name, "[", entry, "]");
+  }
+};
+
+// A list for each output of the graph. A gathered result is a list of one.
+using Results = std::vector<std::vector<at::TensorBase>>;
+
+inline at::TensorBase own(c10::TensorImpl* tensor) {
+  return at::TensorBase(
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
+}
+
+// Checks the forms and lengths of the arguments, and counts the entries.
+void check_arguments(Call& call);
+
+// Whether autograd, in either mode, must see the call.
+bool needs_autograd(const Call& call);
+
+}  // namespace foreach

@@ -1,0 +1,32 @@
+// What the engine asks of Python. python/host.cpp provides it when the module loads.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <functional>
+#include <span>
+
+#include "plan/planner.h"
+
+namespace foreach {
+
+class Host {
+ public:
+  virtual ~Host() = default;
+
+  // Runs the handed entries from the first index up to the second, with PyTorch's own ops.
+  using Handover = std::function<Results(size_t, size_t)>;
+
+  // Checks the entries and reads their scalars, but writes nothing yet.
+  virtual Handover hand_over(const Call& call, std::span<const HandedEntry> entries) = 0;
+
+  // Runs a whole call through the function of this name in torch_foreach/_host.py.
+  virtual Results delegate(const char* name, const Call& call) = 0;
+
+  // Runs `work` without the GIL, whether or not this thread holds it.
+  virtual void unlocked(c10::function_ref<void()> work) = 0;
+
+  static inline Host* instance = nullptr;
+};
+
+}  // namespace foreach

@@ -1,0 +1,203 @@
+// The list API's direct way into the engine, which spares a small call torch.ops' parsing.
+//
+// It takes lists and tuples of tensors or numbers, single tensors and single numbers. For anything
+// else, and whenever a mode must see the call, it returns NotImplemented, and Python takes over.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+
+#include "dispatch/bind.h"
+#include "plan/planner.h"
+#include "plan/run.h"
+#include "python/entry.h"
+
+namespace foreach {
+namespace {
+
+using Form = Argument::Form;
+
+py::object not_implemented() { return py::reinterpret_borrow<py::object>(Py_NotImplemented); }
+
+bool is_observed() {
+  const c10::DispatchKeySet extra =
+      c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set;
+  return !extra.empty() || at::impl::torch_function_mode_enabled();
+}
+
+class Parser {
+ public:
+  // Each returns whether it could take the object.
+  bool add(PyObject* object) {
+    Argument& argument = arguments_.emplace_back();
+    if (!PyList_CheckExact(object) && !PyTuple_Check(object)) {
+      if (add_number(object, argument)) return true;
+      argument.form = Form::Tensor;
+      return add_tensor(object, argument);
+    }
+    // The tuple keeps the tensors alive even if another thread edits the list meanwhile.
+    PyObject* items =
+        kept_.emplace_back(py::reinterpret_steal<py::object>(PySequence_Tuple(object))).ptr();
+    if (!items) throw py::error_already_set();
+    const Py_ssize_t count = PyTuple_GET_SIZE(items);
+    const bool tensors = count == 0 || any_tensor(PyTuple_GET_ITEM(items, 0));
+    argument.form = tensors ? Form::List : Form::Numbers;
+    tensors ? argument.tensors.reserve(count) : argument.numbers.reserve(count);
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      PyObject* item = PyTuple_GET_ITEM(items, i);
+      if (!(tensors ? add_tensor(item, argument) : add_number(item, argument))) return false;
+    }
+    return true;
+  }
+
+  void add_placeholder() { arguments_.push_back({.numbers = {0}}); }
+
+  bool add_all(PyArguments objects) {
+    return std::ranges::all_of(objects, [&](PyObject* object) { return add(object); });
+  }
+
+  Call finish(const Graph& graph) {
+    std::ranges::sort(subclasses_);
+    Call call{graph, std::move(arguments_), std::move(subclasses_)};
+    check_arguments(call);
+    return call;
+  }
+
+  Results run(const Graph& graph) {
+    const Call call = finish(graph);
+    if (needs_autograd(call)) return differentiate(call);
+    at::RecordFunction profiled(at::RecordScope::FUNCTION);
+    if (profiled.isActive()) profiled.before("foreach::" + graph.name);
+    return foreach::run(call);
+  }
+
+ private:
+  bool add_tensor(PyObject* object, Argument& argument) {
+    c10::TensorImpl* tensor = exact_tensor(object);
+    if (!tensor) {
+      if (!(tensor = any_tensor(object))) return false;
+      if (has_torch_function(object)) subclasses_.push_back(tensor);
+    }
+    argument.tensors.push_back(tensor);
+    return true;
+  }
+
+  static bool add_number(PyObject* object, Argument& argument) {
+    if (PyFloat_Check(object)) {
+      argument.numbers.emplace_back(PyFloat_AS_DOUBLE(object));
+    } else if (PyBool_Check(object)) {
+      argument.numbers.emplace_back(object == Py_True);
+    } else if (PyLong_Check(object)) {
+      int overflow = 0;
+      argument.numbers.emplace_back(
+          static_cast<int64_t>(PyLong_AsLongLongAndOverflow(object, &overflow)));
+      return !overflow;
+    } else if (PyComplex_Check(object)) {
+      argument.numbers.emplace_back(
+          c10::complex(PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)));
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  c10::SmallVector<Argument, 4> arguments_;
+  c10::SmallVector<py::object, 8> kept_;
+  std::vector<c10::TensorImpl*> subclasses_;
+};
+
+py::tuple to_tuple(std::vector<at::TensorBase>& tensors) {
+  py::tuple tuple(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, to_python(std::move(tensors[i])).release().ptr());
+  }
+  return tuple;
+}
+
+// None for no output, a tensor for a gathered one, a tuple for one, and a tuple of those for more.
+py::object to_result(const Graph& graph, Results results) {
+  if (results.empty()) return py::none();
+  if (graph.gather != Graph::Gather::None) return to_python(std::move(results[0][0]));
+  if (results.size() == 1) return to_tuple(results[0]);
+  py::tuple outputs(results.size());
+  for (size_t k = 0; k < results.size(); ++k) outputs[k] = to_tuple(results[k]);
+  return std::move(outputs);
+}
+
+std::pair<const Op&, Variant> op_and_variant(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() >= 2);
+  const size_t op = PyLong_AsSize_t(arguments[0]), variant = PyLong_AsSize_t(arguments[1]);
+  TORCH_CHECK(op < std::size(kOps) && variant < 3);
+  return {kOps[op], Variant(variant)};
+}
+
+const Graph& graph_in(PyArguments arguments) {
+  TORCH_CHECK(!arguments.empty());
+  const auto* graph = static_cast<const Graph*>(PyCapsule_GetPointer(arguments[0], kGraphCapsule));
+  if (!graph) throw py::error_already_set();
+  return *graph;
+}
+
+void set_option(Options& options, const Op& op, const Field& field, PyObject* object) {
+  // A float is of no option's type, so Options::set says what was wanted.
+  options.set(op, field.name, option_from(object).value_or(0.0));
+}
+
+}  // namespace
+
+py::object call_op(PyArguments arguments) {
+  if (is_observed()) return not_implemented();
+  const auto [op, variant] = op_and_variant(arguments);
+  const std::vector<Field>& fields = fields_of(op);
+  Parser parser;
+  Options options;
+  for (size_t f = 0; f + 2 < arguments.size(); ++f) {
+    PyObject* object = arguments[f + 2];
+    if (f < fields.size() && fields[f].kind == Field::Kind::Option) {
+      set_option(options, op, fields[f], object);
+    } else if (object == Py_None && f < fields.size() && fields[f].is_optional()) {
+      options.absent |= 1 << f;
+      parser.add_placeholder();
+    } else if (!parser.add(object)) {
+      return not_implemented();
+    }
+  }
+  const Graph& graph = graph_for(op, variant, options);
+  return to_result(graph, parser.run(graph));
+}
+
+py::object run_graph(PyArguments arguments) {
+  if (is_observed()) return not_implemented();
+  const Graph& graph = graph_in(arguments);
+  Parser parser;
+  return parser.add_all(arguments.subspan(1)) ? to_result(graph, parser.run(graph))
+                                              : not_implemented();
+}
+
+py::object plan_graph(PyArguments arguments) {
+  const Graph& graph = graph_in(arguments);
+  Parser parser;
+  if (!parser.add_all(arguments.subspan(1))) return not_implemented();
+  const PlannedCall planned = plan_call(parser.finish(graph));
+  py::list passes;
+  if (planned.plan.rows.empty()) return std::move(passes);
+  for (const Pass& pass : planned.plan.rows[0].program->passes) {
+    int bytes = 0;
+    for (const Pass::Access& access : pass.accesses)
+      bytes += access.size * (access.reads + access.writes);
+    passes.append(py::make_tuple(bytes, pass.code.size(), pass.buffers));
+  }
+  return std::move(passes);
+}
+
+py::object program_of(PyArguments arguments) {
+  const auto [op, variant] = op_and_variant(arguments);
+  const auto fields = std::span(fields_of(op)).subspan(op.operands + op.parameters);
+  TORCH_CHECK(arguments.size() == 3 + fields.size());
+  Options options{.absent = py::cast<uint32_t>(arguments[2])};
+  for (size_t f = 0; f < fields.size(); ++f) set_option(options, op, fields[f], arguments[3 + f]);
+  return py::str(graph_for(op, variant, options).text);
+}
+
+}  // namespace foreach

@@ -1,0 +1,34 @@
+// The functions of the extension module that live outside module.cpp.
+#pragma once
+
+#include <span>
+
+#include "python/objects.h"
+
+namespace foreach {
+
+using PyArguments = std::span<PyObject* const>;
+
+// call(op index, variant, *fields, *outs), in calls.cpp.
+py::object call_op(PyArguments arguments);
+
+// run(graph handle, *arguments), in calls.cpp.
+py::object run_graph(PyArguments arguments);
+
+// plan(graph handle, *arguments), in calls.cpp. It makes every check and runs nothing. For each
+// pass of the first native entry it returns the bytes moved for an element, the kernels and the
+// buffers.
+py::object plan_graph(PyArguments arguments);
+
+// program(op index, variant, absent fields as bits, *options), in calls.cpp.
+py::object program_of(PyArguments arguments);
+
+// set_host(module), in host.cpp.
+py::object set_host(PyArguments arguments);
+
+// collect(state, groups), in collect.cpp.
+py::object collect(PyArguments arguments);
+
+inline constexpr const char* kGraphCapsule = "torch_foreach.graph";
+
+}  // namespace foreach

@@ -1,0 +1,91 @@
+"""Builds the extension module, and one kernel library for each instruction set."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
+
+SOURCE = Path("csrc")
+KERNELS = SOURCE / "cpu" / "kernels"
+
+# The same levels, with the same flags, that ATen chooses between.
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx512"] = [
+        *INSTRUCTION_SETS["avx2"],
+        *(f"-mavx512{part}" for part in ("f", "bw", "vl", "dq")),
+    ]
+
+FLAGS = [
+    "-std=c++20",
+    "-g0",
+    "-Wall",
+    # GCC cannot see through c10::SmallVector, and Clang has no such warning.
+    "-Wno-maybe-uninitialized",
+    "-Wno-unknown-warning-option",
+    "-fvisibility=hidden",
+    "-fno-strict-aliasing",
+    *(["-Werror"] if os.environ.get("TORCH_FOREACH_WERROR") else []),
+    # As system headers, PyTorch's are exempt from our warnings.
+    *(f"-isystem{path}" for path in include_paths()),
+]
+# None of these changes a result. Multiply-adds are fused only where the source says so, and
+# integers wrap around as they do in PyTorch.
+KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
+# Clang on macOS has no -fopenmp of its own, and uses the runtime that PyTorch has loaded.
+OPENMP = ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
+
+
+def extension(name: str, sources: list[Path], flags: list[str], link: list[str]) -> Extension:
+    return CppExtension(
+        f"torch_foreach.{name}",
+        sorted(map(str, sources)),
+        depends=[str(path) for suffix in ("h", "def") for path in SOURCE.rglob(f"*.{suffix}")],
+        include_dirs=[str(SOURCE.resolve())],
+        extra_compile_args=FLAGS + flags,
+        extra_link_args=link,
+    )
+
+
+def extensions() -> list[Extension]:
+    kernels = list(KERNELS.glob("*.cpp"))
+    rest = [path for path in SOURCE.rglob("*.cpp") if path not in kernels]
+    wanted = os.environ.get("TORCH_FOREACH_ISAS", ",".join(INSTRUCTION_SETS)).split(",")
+    return [
+        extension("_C", rest, ["-O2", *OPENMP], OPENMP if sys.platform == "linux" else []),
+        *(
+            extension(f"_kernels_{name}", kernels, KERNEL_FLAGS + INSTRUCTION_SETS[name], [])
+            for name in wanted
+        ),
+    ]
+
+
+class Build(BuildExtension):
+    def get_ext_filename(self, ext_name: str) -> str:
+        if "_kernels_" in ext_name:  # plain libraries, which cpu/library.cpp opens by this name
+            return os.path.join(*ext_name.split(".")) + ".so"
+        return super().get_ext_filename(ext_name)
+
+    def build_extension(self, ext: Extension) -> None:
+        # The kernel libraries share sources, so each needs its own objects; so does each torch.
+        shared = self.build_temp
+        self.build_temp = os.path.join(shared, torch.__version__, ext.name)
+        self.force = True  # ninja knows better what is stale
+        try:
+            super().build_extension(ext)
+        finally:
+            self.build_temp = shared
+
+    def run(self) -> None:
+        super().run()
+        in_tree = self.inplace or self.editable_mode
+        package = Path("." if in_tree else self.build_lib) / "torch_foreach"
+        (package / "_built_with.txt").write_text(torch.__version__)
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": Build})

@@ -1,0 +1,31 @@
+"""Maths over a whole list of tensors, in one parallel pass, at the speed of memory."""
+
+from . import _host, optim
+from ._api import FUNCTIONS as _FUNCTIONS
+from ._averaging import EMA, average
+from ._cast import cast
+from ._clip import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from ._explain import explain
+from ._fuse import fuse
+from ._native import native as _native
+from ._symbol import FuseError
+
+__version__ = "0.1.0"
+__all__ = [
+    "EMA",
+    "FuseError",
+    "average",
+    "cast",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "clip_grads_with_norm_",
+    "explain",
+    "fuse",
+    "get_total_norm",
+    "optim",
+    *_FUNCTIONS,
+]
+
+EMA.__module__ = FuseError.__module__ = __name__  # pickles then name the public module
+_native.set_host(_host)
+globals().update(_FUNCTIONS)

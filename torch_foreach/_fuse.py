@@ -1,0 +1,209 @@
+"""`@fuse`: plain PyTorch for one entry, run over whole lists in one pass."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from . import _captures
+from ._arguments import entry_count, form_of, keyed, naming_keys, normalise
+from ._graph import load
+from ._listing import Listing, listing
+from ._loop import ORIGINALS, entry_of
+from ._native import native
+from ._private_torch import constant_when_compiled
+from ._route import run, run_registered, traceable, varies
+from ._symbol import Symbol
+from ._trace import SYMBOLIC, Slot, Traced, call_with, name_of, trace, with_scalar_maths
+
+VARIANT_TYPES = (bool, str, type(None), torch.dtype)
+
+
+class Fused(Protocol):
+    __wrapped__: Callable[..., Any]
+
+    def __call__(self, *lists: Any, **scalars: Any) -> Any: ...
+
+    def program(self, *lists: Any, **scalars: Any) -> Listing:
+        """What a call with these arguments would run. Print it."""
+
+
+class _Variants:
+    """The traces of one function, by the arguments that select them."""
+
+    def __init__(self, function: Callable[..., Any], is_ours: bool) -> None:
+        self.function, self.is_ours = function, is_ours
+        self.traces: dict[tuple[Slot, ...], Traced] = {}
+        self.paths: tuple[_captures.Path, ...] | None = ()
+        self.captured: list[Any] | None = [] if is_ours else None
+        self.lifts = False
+
+    def refresh(self) -> None:
+        """Forgets every trace, if anything that the function captures may have changed."""
+        if self.captured is not None and self.paths is not None:
+            for path, before in zip(self.paths, self.captured, strict=True):
+                if _captures.read(self.function, path) is not before:
+                    break
+            else:
+                return
+        self.paths = _captures.find(self.function)
+        self.lifts = self.captured is not None or self.paths is None
+        self.traces = {}
+        self.captured = [_captures.read(self.function, path) for path in self.paths or ()]
+
+    def get(self, slots: tuple[Slot, ...]) -> Traced:
+        self.refresh()
+        traced = self.traces.get(slots)
+        if traced is None:
+            name = name_of(self.function).lstrip("_") if self.is_ours else ""
+            traced = self.traces[slots] = trace(self.function, slots, self.lifts, name)
+            if not self.is_ours:
+                ORIGINALS[traced.graph] = functools.partial(_run_plain, self.function, slots)
+        return traced
+
+
+def _run_plain(function: Any, slots: Sequence[Slot], arguments: list[Any]) -> list[Tensor]:
+    result = call_with(function, slots, arguments)
+    outputs: list[Tensor] = []
+    for value in (
+        () if result is None else result if isinstance(result, (tuple, list)) else [result]
+    ):
+        taken = any(value is other for other in (*arguments, *outputs))
+        outputs.append(value.clone() if taken else torch.as_tensor(value))
+    return outputs
+
+
+# Dynamo can hand only constants to a function that it must not trace, so it refers to these by id.
+_REGISTRY: "weakref.WeakValueDictionary[int, _Variants]" = weakref.WeakValueDictionary()
+
+
+@constant_when_compiled
+def _watched(key: int) -> tuple[_captures.Path, ...] | None:
+    _REGISTRY[key].refresh()
+    return _REGISTRY[key].paths
+
+
+@constant_when_compiled
+def _traced(key: int, slots: tuple[Slot, ...]) -> tuple[str, str, tuple[Any, ...]]:
+    graph, packing, numbers = _REGISTRY[key].get(slots)
+    return graph.text, packing, tuple(numbers)
+
+
+@constant_when_compiled
+def _fields(text: str) -> tuple[str, tuple[str, ...], tuple[bool, ...]]:
+    graph = load(text)
+    nodes = [graph.nodes[node] for node in graph.arguments]
+    return graph.name, tuple(n.literal for n in nodes), tuple(n.head == "scalar" for n in nodes)
+
+
+def _split(lists: tuple[Any, ...], scalars: dict[str, Any]) -> tuple[tuple[Slot, ...], list[Any]]:
+    slots: list[Slot] = [(None, None if value is None else SYMBOLIC) for value in lists]
+    values = [value for value in lists if value is not None]
+    for name, value in scalars.items():
+        if isinstance(value, VARIANT_TYPES):
+            slots.append((name, value))
+        else:
+            slots.append((name, SYMBOLIC))
+            values.append(value)
+    return tuple(slots), values
+
+
+def _packed(packing: str, keys: list[Any] | None, outputs: Sequence[Any]) -> Any:
+    lists = tuple([keyed(keys, tuple(output)) for output in outputs])
+    return None if packing == "none" else lists[0] if packing == "one" else lists
+
+
+def _run_indirectly(text: str, packing: str, values: list[Any]) -> Any:
+    keys, values = normalise(*_fields(text), values)
+    forms, values = traceable(values)
+    if torch.compiler.is_dynamo_compiling():
+        return _packed(packing, keys, run_registered(text, forms, values))
+    with naming_keys(keys):
+        return _packed(packing, keys, run(load(text), forms, values))
+
+
+def _run_compiled(key: int, function: Any, slots: tuple[Slot, ...], values: list[Any]) -> Any:
+    paths = _watched(key)
+    # Reading them here makes Dynamo guard on them, and compile again when one changes.
+    captured = [_captures.read(function, path) for path in paths or ()]
+    if paths is not None and not any([varies(value) for value in captured]):
+        _guard(tuple([value for value in captured if isinstance(value, (int, float, str, tuple))]))
+        text, packing, numbers = _traced(key, slots)
+        return _run_indirectly(text, packing, [*values, *numbers])
+    # What it captures keeps changing, or cannot be watched. Dynamo can follow the plain function.
+    count = len(values)
+    keys, values = normalise("fused", ["argument"] * count, [False] * count, values)
+    forms = "".join([form_of(value) for value in values])
+    rows = [
+        call_with(function, slots, entry_of(forms, values, e))
+        for e in range(entry_count(forms, values))
+    ]
+    if not rows or rows[0] is None:
+        return None
+    if isinstance(rows[0], (tuple, list)):
+        return _packed("tuple", keys, list(zip(*rows, strict=True)))
+    return _packed("one", keys, [rows])
+
+
+@constant_when_compiled
+def _guard(values: tuple[Any, ...]) -> int:
+    return len(values)
+
+
+def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
+    variants = _Variants(function, is_ours)
+    key = id(variants)
+    _REGISTRY[key] = variants
+
+    @functools.wraps(function)
+    def fused(*lists: Any, **scalars: Any) -> Any:
+        slots, values = _split(lists, scalars)
+        if torch.compiler.is_dynamo_compiling():
+            return _run_compiled(key, function, slots, values)
+        if values and type(values[0]) is Symbol:  # a call from another fused function
+            return with_scalar_maths(function)(*lists, **scalars)
+        graph, packing, numbers = variants.get(slots)
+        result = native.run(graph.handle, *values, *numbers)
+        if result is NotImplemented:
+            return _run_indirectly(graph.text, packing, values + numbers)
+        return (result,) if packing == "tuple" and len(graph.returns) == 1 else result
+
+    def program(*lists: Any, **scalars: Any) -> Listing:
+        slots, values = _split(lists, scalars)
+        graph, _, numbers = variants.get(slots)
+        return listing(graph, normalise(*_fields(graph.text), values + numbers)[1])
+
+    def check(*lists: Any, **scalars: Any) -> None:
+        """Raises what the call would, but runs nothing."""
+        slots, values = _split(lists, scalars)
+        graph, _, numbers = variants.get(slots)
+        native.plan(graph.handle, *values, *numbers)
+
+    vars(fused).update(program=program, _check=check)
+    return fused
+
+
+def fuse(function: Callable[..., Any]) -> Fused:
+    """Turns plain PyTorch for one tensor into one pass over whole lists.
+
+    Positional parameters take lists. Keyword-only ones take scalars: a number, a 0-d tensor, or one
+    for each entry. A `bool`, `str`, dtype or `None` selects a variant. In-place operations on a
+    parameter write to its list, and what is returned becomes output lists.
+
+    >>> @fe.fuse
+    ... def sign_step(param, grad, *, lr):
+    ...     param -= lr * grad.sign()
+    >>> params = [torch.ones(2)]
+    >>> sign_step(params, [torch.tensor([3.0, -2.0])], lr=0.5)
+    >>> params
+    [tensor([0.5000, 1.5000])]
+    """
+    return _wrap(function, is_ours=False)
+
+
+def kernel(function: Callable[..., Any]) -> Fused:
+    """`fuse` for our own functions, which capture nothing that changes and may use any node."""
+    return _wrap(function, is_ours=True)

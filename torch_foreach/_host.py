@@ -1,0 +1,104 @@
+"""What the engine calls back into. Each function takes a graph's text, forms and arguments."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _autograd
+from ._api import FUNCTIONS
+from ._arguments import entry_count, select
+from ._graph import Builder, Graph, load
+from ._loop import entry_of, loop, run_entry, with_scalars_read
+from ._private_torch import has_values
+from ._route import Outputs, run
+from ._table import OPS
+
+_REHEARSED: set[tuple[Any, ...]] = set()
+
+
+def _miniature(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    ones = torch.ones((1,) * value.dim(), dtype=value.dtype, device=value.device)
+    if value.layout == torch.strided:
+        return ones
+    blocked = value.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    return ones.to_sparse(layout=value.layout, blocksize=(1, 1) if blocked else None)
+
+
+def _rehearse(graph: Graph, arguments: list[Any], entry: int) -> None:
+    """Runs the entry on one-element tensors, so that what PyTorch refuses is refused now."""
+    tensors = [value for value in arguments if isinstance(value, Tensor)]
+    if not all(has_values(x) and not x.is_nested and not x.is_mkldnn for x in tensors):
+        return
+    kinds = tuple(
+        (x.dtype, x.layout, x.device, x.dim()) if isinstance(x, Tensor) else type(x)
+        for x in arguments
+    )
+    if (graph, kinds) not in _REHEARSED:
+        run_entry(graph, [_miniature(value) for value in arguments], entry)
+        _REHEARSED.add((graph, kinds))
+
+
+def hand_over(
+    text: str, forms: str, values: list[Any], entries: list[int]
+) -> Callable[[int, int], Outputs]:
+    """Prepares PyTorch's share of a call. The result runs a slice of `entries`."""
+    graph = load(text)
+    if graph.writes:
+        values = with_scalars_read(graph, forms, values)
+        for entry in entries:
+            _rehearse(graph, entry_of(forms, values, entry), entry)
+    return lambda first, last: loop(graph, forms, values, entries[first:last])
+
+
+def one_by_one(text: str, forms: str, values: list[Any]) -> Outputs:
+    """Makes a call for each entry of a graph that only writes."""
+    graph = load(text)
+    values = with_scalars_read(graph, forms, values)
+    for entry in range(entry_count(forms, values)):
+        run(graph, forms, select(forms, values, [entry]))
+    return []
+
+
+def differentiate(text: str, forms: str, values: list[Any]) -> Outputs:
+    graph = load(text)
+    return gather(text, forms, values) if graph.gathers else _autograd.call(graph, forms, values)
+
+
+@functools.cache
+def _ungathered(graph: Graph) -> Graph:
+    builder = Builder(graph.name, graph.nodes)
+    head, inputs, _ = graph.nodes[graph.returns[0]]
+    if "total" in graph.attributes:
+        count = OPS[head].operands
+        inputs = (*(builder.add("widen", node) for node in inputs[:count]), *inputs[count:])
+    return builder.finish([builder.add(head, *inputs)])
+
+
+def gather(text: str, forms: str, values: list[Any]) -> Outputs:
+    """A stack or a total in two steps, for when the engine cannot do it in one."""
+    graph = load(text)
+    reduction = graph.nodes[graph.returns[0]]
+    if "total" in graph.attributes and reduction.head == "norm":
+        # A norm of nothing may be an error, though it adds nothing to the total.
+        filled = [e for e, x in enumerate(values[0]) if not _is_empty(x)]
+        values = select(forms, values, filled) if filled else [values[0][:1], 2]
+        forms = forms if filled else "LN"
+    (results,) = run(_ungathered(graph), forms, values)
+    if not results:
+        return [[torch.zeros(0 if "stack" in graph.attributes else ())]]
+    stacked = torch.stack([result.to(results[0].device) for result in results])
+    if "stack" in graph.attributes:
+        return [[stacked]]
+    if reduction.head == "norm" and not (forms[1] == "N" and values[1] == 0):
+        return [FUNCTIONS["norm"]([stacked], values[1])]
+    return [FUNCTIONS["all" if reduction.head == "all" else "sum"]([stacked])]
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    sizes: Sequence[Any] = tensor.shape
+    return any(type(size) is int and size == 0 for size in sizes)

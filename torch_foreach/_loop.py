@@ -1,0 +1,191 @@
+"""Runs a graph entry by entry with PyTorch's own ops: the meaning that the kernels reproduce."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _reference
+from ._arguments import entry_count
+from ._graph import NUMBERS, Graph, Node
+from ._private_torch import has_values, in_forward_mode, in_func_transform
+from ._table import OPS
+
+# The plain functions behind graphs that came from @fuse. Only they know how writes and reads were
+# interleaved, which matters when one entry's tensors share memory.
+ORIGINALS: dict[Graph, Callable[[list[Any]], list[Tensor]]] = {}
+
+_STAND_INS = {torch.bool: True, torch.int64: 1, torch.int32: 1}
+
+
+def _number(value: Any) -> Any:
+    """A tensor's one value, or any of its kind where only dtypes and shapes are being worked out."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.item() if has_values(value) else _STAND_INS.get(value.dtype, 1.0)
+
+
+def _tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return torch.tensor(value, dtype=torch.float64 if type(value) is float else None)
+
+
+def entry_of(forms: str, values: Sequence[Any], entry: int) -> list[Any]:
+    def pick(form: str, value: Any) -> Any:
+        item = value[entry] if form in "LM" or (form in "TW" and value.dim() == 1) else value
+        return _number(item) if form == "W" else item
+
+    return [pick(form, value) for form, value in zip(forms, values, strict=True)]
+
+
+def _inputs(node: Node, values: list[Any]) -> list[Any]:
+    """An op's inputs, with its parameters as numbers, which is how PyTorch takes them."""
+    count = OPS[node.head].operands
+    return [values[i] if k < count else _number(values[i]) for k, i in enumerate(node.inputs)]
+
+
+def _scaled(node: Node, values: list[Any]) -> Tensor | None:
+    """An op whose parameter is a tensor that must not be read as a number: it has a gradient, or
+    a value for each member of a batch."""
+    op = OPS[node.head]
+    *operands, factor = (values[i] for i in node.inputs)
+    if not isinstance(factor, Tensor) or op.name not in ("add", "sub", "addcmul", "addcdiv", "exp"):
+        return None
+    if not factor.requires_grad and not in_func_transform() and not in_forward_mode():
+        return None
+    dtype = _reference.elementwise(op.name, *operands, 1).dtype
+    k = 1 if op.operands > 1 else 0
+    operands[k] = factor * operands[k]
+    return _reference.elementwise(op.name, *operands, 1).to(dtype)
+
+
+def _noise(key: Any, like: Tensor) -> Tensor:
+    generator = torch.Generator(like.device).manual_seed(_number(key)) if has_values(like) else None
+    return torch.rand(like.shape, generator=generator, dtype=torch.float32, device=like.device)
+
+
+def _evaluate_node(graph: Graph, node: Node, values: list[Any]) -> Any:
+    if node.head in NUMBERS:
+        return node.number
+    if node.reduces:
+        keepdim = "keepdim" in graph.attributes
+        return _reference.reduction(
+            node.head, *_inputs(node, values), dims=graph.dims, keepdim=keepdim
+        )
+    if node.head in OPS:
+        scaled = _scaled(node, values)
+        return (
+            _reference.elementwise(node.head, *_inputs(node, values)) if scaled is None else scaled
+        )
+    value, other = values[node.inputs[0]], _tensor(values[node.inputs[-1]])
+    match node.head:
+        case "to":
+            return other.to(getattr(torch, node.literal))
+        case "widen":
+            return other.float() if other.is_floating_point() and other.itemsize < 4 else value
+        case "highest" | "lowest":
+            is_float = other.is_floating_point() or other.is_complex()
+            limit = torch.finfo(other.dtype).max if is_float else 0
+            return limit if node.head == "highest" else -limit
+        case "noise":
+            return _noise(value, other)
+        case "dither" if (
+            other.is_floating_point() and other.itemsize < 4 and not value.requires_grad
+        ):
+            info, noise = torch.finfo(other.dtype), _noise(values[node.inputs[1]], value)
+            inputs = value.float(), noise, info.eps, info.smallest_normal * info.eps
+            return _reference.elementwise("round_stochastic", *inputs).to(other.dtype)
+        case "like" if not isinstance(value, Tensor):
+            return torch.full_like(other, value)
+        case "like" if value.shape != other.shape:
+            return torch.broadcast_tensors(value.to(other.device, other.dtype), other)[0].clone()
+        case "like":
+            return value.to(other.device, other.dtype)
+        case "assign" if not torch.can_cast(_tensor(value).dtype, other.dtype):
+            raise RuntimeError(
+                f"the result is {_tensor(value).dtype}, which cannot be cast to {other.dtype}"
+            )
+    return _tensor(value).to(other.dtype)
+
+
+def _write_directly(graph: Graph, arguments: list[Any]) -> bool:
+    """Runs a lone in-place op as one, which spares a temporary and suits sparse tensors."""
+    steps = graph.nodes[len(graph.arguments) :]
+    if list(graph.writes) != [0] or graph.returns or graph.arguments[-1] >= len(arguments):
+        return False
+    heads = [node.head for node in steps]
+    if heads[-2:] == ["like", "assign"] and set(heads[:-2]) <= {"int"}:
+        source = steps[0].number if len(steps) == 3 else arguments[steps[0].inputs[0]]
+        if isinstance(source, Tensor) and (source.dim() or graph.name == "copy_"):
+            arguments[0].copy_(source)
+        else:
+            arguments[0].zero_() if len(steps) == 3 and source == 0 else arguments[0].fill_(source)
+        return True
+    if len(steps) != 2 or heads[0] not in OPS or steps[0].inputs[0] != 0:
+        return False
+    if _scaled(steps[0], arguments) is not None:
+        return False
+    return _reference.in_place(heads[0], *_inputs(steps[0], arguments))
+
+
+def evaluate(graph: Graph, arguments: list[Any]) -> list[Tensor]:
+    """Runs one entry, writes included, and returns its outputs."""
+    if _write_directly(graph, arguments):
+        return []
+    given = dict(zip(graph.arguments, arguments, strict=True))
+    values: list[Any] = []
+    for index, node in enumerate(graph.nodes):
+        values.append(given[index] if index in given else _evaluate_node(graph, node, values))
+
+    taken = list(arguments)
+
+    def fresh(node: int) -> Tensor:
+        value = _tensor(values[node])
+        if "format" in graph.attributes:
+            value = value.clone(memory_format=getattr(torch, graph.attributes["format"][0]))
+        elif any(value is other for other in taken):
+            value = value.clone()
+        taken.append(value)
+        return value
+
+    outputs = [fresh(node) for node in graph.returns]
+    for argument, value in [(a, fresh(node)) for a, node in graph.writes.items()]:
+        if graph.role(argument) == "out" and arguments[argument].shape != value.shape:
+            arguments[argument].resize_(value.shape)
+        arguments[argument].copy_(value)
+    return outputs
+
+
+def run_entry(graph: Graph, arguments: list[Any], entry: int) -> list[Tensor]:
+    try:
+        if graph in ORIGINALS and all(has_values(x) for x in arguments if isinstance(x, Tensor)):
+            return ORIGINALS[graph](arguments)
+        return evaluate(graph, arguments)
+    except (RuntimeError, TypeError, IndexError) as error:
+        if error.args and isinstance(error.args[0], str):
+            error.args = (f"foreach.{graph.name}: entry {entry}: {error.args[0]}", *error.args[1:])
+        raise
+
+
+def loop(
+    graph: Graph, forms: str, values: Sequence[Any], entries: Sequence[int] | None = None
+) -> list[Sequence[Tensor]]:
+    entries = range(entry_count(forms, values)) if entries is None else entries
+    rows = [run_entry(graph, entry_of(forms, values, entry), entry) for entry in entries]
+    return [[row[k] for row in rows] for k in range(len(graph.returns))]
+
+
+def with_scalars_read(graph: Graph, forms: str, values: Sequence[Any]) -> list[Any]:
+    """Copies scalars that are tensors, so that no write can change them during the call."""
+
+    def read(argument: int, form: str, value: Any) -> Any:
+        if form in "TW":
+            return value.clone()
+        is_scalars = (
+            form == "L" and graph.role(argument) == "scalar" and argument not in graph.writes
+        )
+        return [item.clone() for item in value] if is_scalars else value
+
+    return [read(a, *pair) for a, pair in enumerate(zip(forms, values, strict=True))]

@@ -1,0 +1,71 @@
+"""Every private PyTorch name that the package uses, so that a new torch breaks one file only."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def root_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def memory_of(tensor: Tensor) -> int:
+    """An identity that all tensors on one storage share."""
+    try:
+        return tensor.untyped_storage()._cdata
+    except RuntimeError:  # sparse, or wrapped by a transform
+        return id(root_of(tensor))
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_functionalize() -> bool:
+    stack = torch._C._functorch.get_interpreter_stack() or []
+    return any(level.key() == torch._C._functorch.TransformType.Functionalize for level in stack)
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers. They outlive `module.to()`."""
+    return [module._parameters, module._buffers]
+
+
+set_grad_enabled = torch._C._set_grad_enabled  # a tenth of the cost of `with torch.no_grad()`
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `Optimizer`'s wrapper around `step` has anything to do: hooks, or a profiler."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def mark_as_wrapped(step: F) -> F:
+    """Keeps `Optimizer.__init__` from putting its wrapper around `step`."""
+    step.hooked = True  # type: ignore[attr-defined]
+    return step

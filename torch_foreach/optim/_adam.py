@@ -1,0 +1,250 @@
+"""Adam and its relatives in `torch.optim`, with the same arguments and state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._fuse import fuse
+from ._base import Group, Params
+from ._common import BuiltIn, Scalar, decayed
+from ._options import checked
+
+
+@fuse
+def adam(
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    max_exp_avg_sq: Tensor | None,
+    *,
+    step: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float | None,
+    decoupled_weight_decay: bool,
+) -> None:
+    grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
+    exp_avg.lerp_(grad, 1 - beta1)
+    exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    if max_exp_avg_sq is not None:
+        exp_avg_sq = max_exp_avg_sq.clamp_min_(exp_avg_sq)
+    # Both bias corrections are folded into scalars, which leaves one division for an element.
+    root = (1 - beta2**step) ** 0.5
+    param.addcdiv_(exp_avg, exp_avg_sq.sqrt() + eps * root, value=-lr * root / (1 - beta1**step))
+
+
+class Adam(BuiltIn):
+    """`torch.optim.Adam`: `param -= lr * m / (sqrt(v) + eps)`, with bias-corrected moments."""
+
+    rule = adam
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.001,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Scalar = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+
+    def state_keys(self, group: Group) -> tuple[str, ...]:
+        return super().state_keys(group)[: None if group["amsgrad"] else -1]
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`: Adam, after `param *= 1 - lr * weight_decay`.
+
+    >>> model = torch.nn.Linear(4, 1)
+    >>> optimizer = fe.optim.AdamW(model.parameters(), lr=3e-4, max_grad_norm=1.0)
+    >>> model(torch.ones(4)).backward()
+    >>> optimizer.step()
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.001,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Scalar = 0.01,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, **checked(locals()), decoupled_weight_decay=True, **common)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
+
+
+@fuse
+def adamax(
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_inf: Tensor,
+    *,
+    step: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float | None,
+) -> None:
+    grad = decayed(param, grad, lr, weight_decay)
+    exp_avg.lerp_(grad, 1 - beta1)
+    exp_inf.mul_(beta2).clamp_min_(grad.abs() + eps)
+    param.addcdiv_(exp_avg, exp_inf, value=-lr / (1 - beta1**step))
+
+
+class Adamax(BuiltIn):
+    """`torch.optim.Adamax`: Adam with a decaying maximum of `abs(grad)` in place of `sqrt(v)`."""
+
+    rule = adamax
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.002,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Scalar = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        fused: bool | None = None,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+
+
+@fuse
+def nadam(
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    *,
+    step: Tensor,
+    mu_product: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float | None,
+    momentum_decay: float,
+    decoupled_weight_decay: bool,
+) -> None:
+    grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
+    mu, mu_next = (beta1 * (1 - 0.5 * 0.96 ** (t * momentum_decay)) for t in (step, step + 1))
+    mu_product *= mu
+    exp_avg.lerp_(grad, 1 - beta1)
+    exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    ahead = (1 - mu) / (1 - mu_product) * grad + mu_next / (1 - mu_product * mu_next) * exp_avg
+    root = (1 - beta2**step) ** 0.5
+    param.addcdiv_(ahead, exp_avg_sq.sqrt() + eps * root, value=-lr * root)
+
+
+class NAdam(BuiltIn):
+    """`torch.optim.NAdam`: Adam with Nesterov momentum on a schedule."""
+
+    rule = nadam
+    scalar_state = ("step", "mu_product")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.002,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Scalar = 0,
+        momentum_decay: float = 0.004,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+
+    def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
+        state = super().initial_state(key, param, group)
+        return state + 1 if key == "mu_product" else state
+
+
+@fuse
+def radam(
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    *,
+    step: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float | None,
+    decoupled_weight_decay: bool,
+) -> None:
+    grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
+    exp_avg.lerp_(grad, 1 - beta1)
+    exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    limit = 2 / (1 - beta2) - 1
+    rho = limit - 2 * step * beta2**step / (1 - beta2**step)
+    adapts = rho > 5
+    # The branch that is not taken must stay finite, or its gradient would be NaN.
+    rho, limit = torch.where(adapts, rho, 6.0), torch.where(adapts, limit, 6.0)
+    gain = ((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)) ** 0.5
+    size = lr / (1 - beta1**step) * torch.where(adapts, gain * (1 - beta2**step) ** 0.5, 1.0)
+    param.addcdiv_(exp_avg, torch.where(adapts, exp_avg_sq.sqrt() + eps, 1.0), value=-size)
+
+
+class RAdam(BuiltIn):
+    """`torch.optim.RAdam`: Adam that adapts only once the variance of `v` is under control."""
+
+    rule = radam
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.001,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Scalar = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)

@@ -1,0 +1,328 @@
+"""The other optimisers of `torch.optim`, with the same arguments and state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._fuse import fuse
+from ._base import Group, Params
+from ._common import BuiltIn, Scalar, decayed, is_off
+from ._options import checked
+
+
+@fuse
+def sgd(
+    param: Tensor,
+    grad: Tensor,
+    momentum_buffer: Tensor | None,
+    *,
+    first: float,
+    lr: float,
+    momentum: float,
+    dampening: float,
+    weight_decay: float | None,
+    nesterov: bool,
+) -> None:
+    grad = decayed(param, grad, lr, weight_decay)
+    if momentum_buffer is not None:
+        # `first` is 1 when the buffer is new: it then starts as the gradient itself.
+        momentum_buffer.mul_(momentum).add_(grad, alpha=1 - dampening * (1 - first))
+        grad = grad + momentum * momentum_buffer if nesterov else momentum_buffer
+    param -= lr * grad
+
+
+class SGD(BuiltIn):
+    """`torch.optim.SGD`: `param -= lr * grad`, with optional momentum."""
+
+    rule = sgd
+    accepts_sparse = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.001,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: Scalar = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        capturable: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+
+    def state_keys(self, group: Group) -> tuple[str, ...]:
+        return () if is_off(group["momentum"]) else ("momentum_buffer",)
+
+
+@fuse
+def asgd(
+    param: Tensor,
+    grad: Tensor,
+    ax: Tensor,
+    *,
+    step: Tensor,
+    eta: Tensor,
+    mu: Tensor,
+    lr: float,
+    lambd: float,
+    alpha: float,
+    t0: float,
+    weight_decay: float | None,
+) -> None:
+    grad = decayed(param, grad, lr, weight_decay)
+    param.mul_(1 - lambd * eta).sub_(grad, alpha=eta)
+    ax.lerp_(param, mu)
+    eta.copy_(lr / (1 + lambd * lr * step) ** alpha)
+    mu.copy_(1 / (step - t0).clamp(min=1))
+
+
+class ASGD(BuiltIn):
+    """`torch.optim.ASGD`: SGD with a decaying rate, which averages its iterates in `ax`."""
+
+    rule = asgd
+    scalar_state = ("step", "eta", "mu")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.01,
+        lambd: float = 0.0001,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: Scalar = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        *,
+        fused: bool | None = None,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+
+    def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
+        state = super().initial_state(key, param, group)
+        return (
+            state.fill_(float(group["lr"]) if key == "eta" else 1)
+            if key in ("eta", "mu")
+            else state
+        )
+
+
+@fuse
+def adagrad(
+    param: Tensor,
+    grad: Tensor,
+    sum: Tensor,
+    *,
+    step: Tensor,
+    lr: float,
+    lr_decay: float,
+    eps: float,
+    weight_decay: float | None,
+) -> None:
+    grad = decayed(param, grad, lr, weight_decay)
+    sum.addcmul_(grad, grad)
+    param.addcdiv_(grad, sum.sqrt() + eps, value=-lr / (1 + (step - 1) * lr_decay))
+
+
+class Adagrad(BuiltIn):
+    """`torch.optim.Adagrad`: `param -= lr * grad / (sqrt(sum of squared gradients) + eps)`."""
+
+    rule = adagrad
+    accepts_sparse = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.01,
+        lr_decay: float = 0,
+        weight_decay: Scalar = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        capturable: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+        for (
+            group
+        ) in self.param_groups:  # now, as in PyTorch, so that it can be shared before a step
+            for param in group["params"]:
+                keys = self.state_keys(group)
+                self.state[param] = {key: self.initial_state(key, param, group) for key in keys}
+
+    def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
+        state = super().initial_state(key, param, group)
+        return _filled(state, group["initial_accumulator_value"]) if key == "sum" else state
+
+    def share_memory(self) -> None:
+        for state in self.state.values():
+            state["sum"].share_memory_()
+
+
+def _filled(state: Tensor, value: float) -> Tensor:
+    return state.fill_(complex(value, value) if state.is_complex() else value)
+
+
+@fuse
+def adadelta(
+    param: Tensor,
+    grad: Tensor,
+    square_avg: Tensor,
+    acc_delta: Tensor,
+    *,
+    step: Tensor,
+    lr: float,
+    rho: float,
+    eps: float,
+    weight_decay: float | None,
+) -> None:
+    grad = decayed(param, grad, lr, weight_decay)
+    square_avg.mul_(rho).addcmul_(grad, grad, value=1 - rho)
+    delta = ((acc_delta + eps) / (square_avg + eps)).sqrt() * grad
+    acc_delta.mul_(rho).addcmul_(delta, delta, value=1 - rho)
+    param -= lr * delta
+
+
+class Adadelta(BuiltIn):
+    """`torch.optim.Adadelta`: scales the gradient by the ratio of past steps to past gradients."""
+
+    rule = adadelta
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: Scalar = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+
+
+@fuse
+def rmsprop(
+    param: Tensor,
+    grad: Tensor,
+    square_avg: Tensor,
+    momentum_buffer: Tensor | None,
+    grad_avg: Tensor | None,
+    *,
+    step: Tensor,
+    lr: float,
+    alpha: float,
+    eps: float,
+    weight_decay: float | None,
+    momentum: float,
+) -> None:
+    grad = decayed(param, grad, lr, weight_decay)
+    variance = square_avg.mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
+    if grad_avg is not None:
+        grad_avg.lerp_(grad, 1 - alpha)
+        variance = variance - grad_avg * grad_avg
+    update = grad / (variance.sqrt() + eps)
+    if momentum_buffer is not None:
+        update = momentum_buffer.mul_(momentum).add_(update)
+    param -= lr * update
+
+
+class RMSprop(BuiltIn):
+    """`torch.optim.RMSprop`: divides the gradient by a running root mean square."""
+
+    rule = rmsprop
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: Scalar = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        *,
+        fused: bool | None = None,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+
+    def state_keys(self, group: Group) -> tuple[str, ...]:
+        momentum = () if is_off(group["momentum"]) else ("momentum_buffer",)
+        return ("step", "square_avg", *momentum, *(("grad_avg",) if group["centered"] else ()))
+
+
+@fuse
+def rprop(
+    param: Tensor,
+    grad: Tensor,
+    prev: Tensor,
+    step_size: Tensor,
+    *,
+    step: Tensor,
+    shrink: float,
+    grow: float,
+    smallest: float,
+    largest: float,
+) -> None:
+    agreement = grad * prev
+    flipped = agreement < 0
+    step_size.copy_(
+        torch.where(
+            flipped, step_size * shrink, torch.where(agreement > 0, step_size * grow, step_size)
+        )
+    )
+    step_size.clamp_(smallest, largest)
+    prev.copy_(torch.where(flipped, 0.0, grad))
+    param -= prev.sign() * step_size
+
+
+class Rprop(BuiltIn):
+    """`torch.optim.Rprop`: steps by the gradient's sign, further while that sign holds."""
+
+    rule = rprop
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.01,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+
+    def options(self, group: Group) -> Group:
+        values = (*group["etas"], *group["step_sizes"])
+        return dict(zip(("shrink", "grow", "smallest", "largest"), values, strict=True))
+
+    def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
+        state = super().initial_state(key, param, group)
+        return _filled(state, float(group["lr"])) if key == "step_size" else state

@@ -1,0 +1,32 @@
+"""What the built-in optimisers share: types, and weight decay that costs nothing when it is off."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._base import FusedOptimizer, Group
+
+Scalar = float | Tensor
+
+
+def is_off(value: Scalar) -> bool:
+    """A tensor counts as on, whatever its value, as it may have a gradient or change in place."""
+    return not isinstance(value, Tensor) and value == 0
+
+
+class BuiltIn(FusedOptimizer):
+    def options(self, group: Group) -> Group:
+        options = super().options(group)
+        if "weight_decay" in options and is_off(options["weight_decay"]):
+            options["weight_decay"] = None
+        return options
+
+
+def decayed(param: Any, grad: Any, lr: Any, weight_decay: Any, decoupled: bool = False) -> Any:
+    """Applies weight decay, to the parameter if decoupled and else to the gradient returned."""
+    if weight_decay is None:
+        return grad
+    if decoupled:
+        param *= 1 - lr * weight_decay
+        return grad
+    return grad + weight_decay * param

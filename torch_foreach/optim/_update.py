@@ -1,0 +1,106 @@
+"""Wraps an optimiser's rule in what all optimisers share, so that all of it is one pass."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._clip import clip_factor
+from .._fuse import VARIANT_TYPES, Fused, kernel
+from .._symbol import Symbol
+
+
+class Rule(NamedTuple):
+    """What a rule's signature says."""
+
+    update: Fused
+    tensors: tuple[str, ...]  # its state of the parameter's shape
+    keywords: tuple[str, ...]
+    state: tuple[str, ...]  # all of its state
+
+
+class Batch(NamedTuple):
+    """The arguments of one call of `Rule.update`."""
+
+    lists: list[Any]
+    options: dict[str, Any]
+
+
+def merged(batches: list[Batch]) -> list[Batch]:
+    """Joins the batches that run the same program, with scalars for each entry where they differ."""
+    alike: dict[Any, list[Batch]] = {}
+    for batch in batches:
+        variant = [
+            (k, v if isinstance(v, VARIANT_TYPES) else ...) for k, v in batch.options.items()
+        ]
+        alike.setdefault((*(x is None for x in batch.lists), *variant), []).append(batch)
+
+    def join(values: Sequence[Any], sizes: list[int]) -> Any:
+        first = values[0]
+        if all(v is first or (type(v) is type(first) is float and v == first) for v in values):
+            return first
+        joined: list[Any] = []
+        for value, size in zip(values, sizes, strict=True):
+            joined += value if isinstance(value, list) else [value] * size
+        return joined
+
+    result = []
+    for parts in alike.values():
+        sizes = [len(part.lists[0]) for part in parts]
+        lists = [
+            join(column, sizes) for column in zip(*(part.lists for part in parts), strict=True)
+        ]
+        options = {
+            key: join([part.options[key] for part in parts], sizes) for key in parts[0].options
+        }
+        result.append(Batch(lists, options))
+    return result
+
+
+def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
+    parameters = list(inspect.signature(rule).parameters.values())
+    tensors = tuple(p.name for p in parameters if p.kind != p.KEYWORD_ONLY)[2:]
+    keywords = tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
+
+    def update(
+        param: Any,
+        grad: Any,
+        ema: Any,
+        *state: Any,
+        maximize_: bool = False,
+        norm_: Any = None,
+        max_norm_: Any = None,
+        decay_: Any = None,
+        key_: Any = None,
+        count_: Any = None,
+        index_: Any = None,
+        **options: Any,
+    ) -> None:
+        grad = -grad if maximize_ else grad.clone()
+        if norm_ is not None:
+            grad = grad * clip_factor(norm_, max_norm_)
+        counters = {key: options[key] for key in scalar_state if key in options}
+        copies = {key: symbol.to(torch.float64, copy=True) for key, symbol in counters.items()}
+        if "step" in copies:
+            copies["step"] += 1
+        written = [(x, x.node) for x in (param, *state) if x is not None]
+
+        rule(param, grad, *state, **options | copies)
+
+        for key, symbol in counters.items():
+            symbol.overwrite(copies[key])
+        for stream, (x, before) in enumerate(written):
+            if key_ is not None and x.node != before:
+                x.overwrite(x.emit("dither", x, key_ + (count_ << 36) + index_ * 64 + stream, x))
+        if ema is not None:
+            stored: Symbol = param.like(param)  # as rounded, which is what update() would see
+            ema.lerp_(stored, 1 - decay_)
+
+    update.__name__ = name
+    # With names for the state lists, errors can use them.
+    own = list(inspect.signature(update).parameters.values())
+    named = [own[0].replace(name=key) for key in tensors]
+    update.__signature__ = inspect.Signature([*own[:3], *named, *own[4:]])  # type: ignore[attr-defined]
+    scalars = tuple(key for key in scalar_state if key in keywords)
+    return Rule(kernel(update), tensors, keywords, scalars + tensors)
