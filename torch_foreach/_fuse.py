@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, Protocol
 
 import torch
@@ -36,30 +37,30 @@ class _Variants:
 
     def __init__(self, function: Callable[..., Any], is_ours: bool) -> None:
         self.function, self.is_ours = function, is_ours
-        self.traces: dict[tuple[Slot, ...], Traced] = {}
-        self.paths: tuple[_captures.Path, ...] | None = ()
-        self.captured: list[Any] | None = [] if is_ours else None
+        self.traces: dict[Any, Traced] = {}
+        self.watched: list[tuple[_captures.Path, Any]] | None = [] if is_ours else None
         self.lifts = False
 
-    def refresh(self) -> None:
-        """Forgets every trace, if anything that the function captures may have changed."""
-        if self.captured is not None and self.paths is not None:
-            for path, before in zip(self.paths, self.captured, strict=True):
+    def current(self) -> dict[Any, Traced]:
+        """The traces so far, or none if anything that the function captures may have changed."""
+        if self.watched is not None:
+            for path, before in self.watched:
                 if _captures.read(self.function, path) is not before:
                     break
             else:
-                return
-        self.paths = _captures.find(self.function)
-        self.lifts = self.captured is not None or self.paths is None
-        self.traces = {}
-        self.captured = [_captures.read(self.function, path) for path in self.paths or ()]
+                return self.traces
+        paths = _captures.find(self.function)
+        self.lifts |= self.watched is not None or paths is None
+        traces = self.traces = {}
+        self.watched = None if paths is None else [(p, _captures.read(self.function, p)) for p in paths]
+        return traces
 
-    def get(self, slots: tuple[Slot, ...]) -> Traced:
-        self.refresh()
-        traced = self.traces.get(slots)
+    def get(self, slots: tuple[Slot, ...], traces: dict[Any, Traced] | None = None) -> Traced:
+        traces = self.current() if traces is None else traces
+        traced = traces.get(slots)
         if traced is None:
             name = name_of(self.function).lstrip("_") if self.is_ours else ""
-            traced = self.traces[slots] = trace(self.function, slots, self.lifts, name)
+            traced = traces[slots] = trace(self.function, slots, self.lifts, name)
             if not self.is_ours:
                 ORIGINALS[traced.graph] = functools.partial(_run_plain, self.function, slots)
         return traced
@@ -82,8 +83,9 @@ _REGISTRY: "weakref.WeakValueDictionary[int, _Variants]" = weakref.WeakValueDict
 
 @constant_when_compiled
 def _watched(key: int) -> tuple[_captures.Path, ...] | None:
-    _REGISTRY[key].refresh()
-    return _REGISTRY[key].paths
+    _REGISTRY[key].current()
+    watched = _REGISTRY[key].watched
+    return None if watched is None else tuple(path for path, _ in watched)
 
 
 @constant_when_compiled
@@ -158,17 +160,30 @@ def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
     key = id(variants)
     _REGISTRY[key] = variants
 
+    # The types of a call's arguments say which are symbolic. Looking that up beats testing each.
+    masks: dict[tuple[Any, ...], tuple[list[bool], list[bool]]] = {}
+
     @functools.wraps(function)
     def fused(*lists: Any, **scalars: Any) -> Any:
-        slots, values = _split(lists, scalars)
         if torch.compiler.is_dynamo_compiling():
-            return _run_compiled(key, function, slots, values)
-        if values and type(values[0]) is Symbol:  # a call from another fused function
-            return with_scalar_maths(function)(*lists, **scalars)
-        graph, packing, numbers = variants.get(slots)
-        result = native.run(graph.handle, *values, *numbers)
+            return _run_compiled(key, function, *_split(lists, scalars))
+        given = (*lists, *scalars.values())
+        kinds = (*map(type, given), *scalars)
+        mask = masks.get(kinds)
+        if mask is None:
+            if Symbol in kinds:  # a call from another fused function
+                return with_scalar_maths(function)(*lists, **scalars)
+            symbolic = [value is SYMBOLIC for _, value in _split(lists, scalars)[0]]
+            mask = masks.setdefault(kinds, (symbolic, [not flag for flag in symbolic]))
+        choice = (id(mask), *compress(given, mask[1]))
+        traces = variants.current()
+        traced = traces.get(choice)
+        if traced is None:
+            traced = traces[choice] = variants.get(_split(lists, scalars)[0], traces)
+        graph, packing, numbers = traced
+        result = native.run(graph.handle, *compress(given, mask[0]), *numbers)
         if result is NotImplemented:
-            return _run_indirectly(graph.text, packing, values + numbers)
+            return _run_indirectly(graph.text, packing, [*compress(given, mask[0]), *numbers])
         return (result,) if packing == "tuple" and len(graph.returns) == 1 else result
 
     def program(*lists: Any, **scalars: Any) -> Listing:

@@ -18,7 +18,7 @@ inline constexpr int64_t kBlock = 32;
 // A scalar input is one vector of copies of its value, of the widest vector size.
 inline constexpr int kCellBytes = 64;
 
-inline constexpr int kMaxInputs = 8;
+inline constexpr int kMaxInputs = 16;
 
 // Consecutive elements of one entry, in the order that the plan visits them.
 struct Span {
@@ -35,7 +35,7 @@ struct Instruction {
   uint16_t out = 0;
   uint16_t in[kMaxInputs] = {};
   uint8_t arity = 0;
-  uint8_t scalars = 0;  // bit k: input k is a scalar
+  uint16_t scalars = 0;  // bit k: input k is a scalar
 
   constexpr bool is_scalar(int k) const { return (scalars >> k) & 1; }
 };
@@ -73,10 +73,16 @@ struct OpKernels {
   Reducer reducer[kComputeTypes] = {};
 };
 
-inline constexpr int kMaxOps = 192;
+struct RecipeKernels {
+  Kernel float32 = nullptr;
+  Kernel bfloat16 = nullptr;
+};
+
+inline constexpr int kMaxOps = 192, kMaxRecipes = 32;
 
 struct KernelLibrary {
   OpKernels ops[kMaxOps];                 // in the order of ops/table.def
+  RecipeKernels recipes[kMaxRecipes];  // in the order of ops/recipes.h
   Kernel convert[kDTypes][kDTypes] = {};  // [from][to]: equal types, or either a compute type
   Kernel noise = nullptr;                 // uniform float32 in [0, 1), from a key and a position
   Kernel dither_bfloat16 = nullptr;       // rounds float32 stochastically, with such noise

@@ -24,6 +24,7 @@ struct Row {
   size_t data;   // into Plan::data: the ports, then the scalar outputs
   size_t cells;  // into Plan::cells; neighbours with equal scalars share theirs
   int layout;    // into Plan::layouts, or -1 when dense
+  bool repeats;  // its scalar inputs are those of the row before
 };
 
 struct Plan {

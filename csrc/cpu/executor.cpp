@@ -24,7 +24,11 @@ void run_scalar_stage(Plan& plan, std::span<const Row> rows, int passes_left) {
     if (index < 0) continue;
     const ScalarStage& stage = row.program->stages[index];
     Word* cells = plan.cells.data() + row.cells;
-    if (cells != done) runner.run(stage, cells, row.program->cells.size());
+    if (index == 0 && row.repeats && done) {
+      if (cells != done) std::copy_n(done, row.program->cells.size(), cells);
+    } else if (cells != done) {
+      runner.run(stage, cells, row.program->cells.size());
+    }
     done = cells;
     for (int divisor : stage.divisors) {
       if (cells[divisor] == 0 && row.numel > 0) throw DivisionByZero{row.entry};
@@ -39,6 +43,13 @@ void run_scalar_stage(Plan& plan, std::span<const Row> rows, int passes_left) {
 int64_t piece_of(const Row& row, const Pass& pass) {
   constexpr int64_t kMaxPieces = 512;
   return pass.reductions.empty() ? kChunk : (row.numel / (kChunk * kMaxPieces) + 1) * kChunk;
+}
+
+// The hardware cannot guess where the next tensor lies.
+void prefetch_start(const Plan& plan, const Row& row) {
+  for (size_t port = 0; port < row.program->ports.size(); ++port) {
+    for (int line = 0; line < 4; ++line) __builtin_prefetch(plan.data[row.data + port] + 64 * line);
+  }
 }
 
 int run_pass(Plan& plan, std::span<const Row> rows, int passes_left) {
@@ -61,7 +72,7 @@ int run_pass(Plan& plan, std::span<const Row> rows, int passes_left) {
     const Pass& pass = row.program->passes[index];
     const int64_t piece = piece_of(row, pass);
     const int64_t pieces = row.numel <= piece ? row.numel > 0 : (row.numel + piece - 1) / piece;
-    jobs.push_back({&pass, piece, partial_count});
+    jobs.emplace_back(&pass, piece, partial_count);
     split.add(pieces, row.numel * (pass.cost + (row.layout < 0 ? 0 : kStridedCost)));
     partial_count += pieces * pass.reductions.size();
   }
@@ -75,6 +86,7 @@ int run_pass(Plan& plan, std::span<const Row> rows, int passes_left) {
       const Layout* layout = row.layout < 0 ? nullptr : &plan.layouts[row.layout];
       const size_t reductions = pass->reductions.size();
       const int64_t step = reductions ? 1 : last - first;
+      if (j + 2 < rows.size()) prefetch_start(plan, rows[j + 2]);
       runner.bind(*row.program, *pass, plan.cells.data() + row.cells);
       for (int64_t p = first; p < last; p += step) {
         runner.run(&plan.data[row.data], layout, p * piece, std::min((p + step) * piece, row.numel),

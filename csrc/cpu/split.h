@@ -25,7 +25,7 @@ class Split {
   explicit Split(size_t jobs) { jobs_.reserve(jobs); }
 
   void add(int64_t units, int64_t cost) {
-    jobs_.push_back({total_, units});
+    jobs_.emplace_back(total_, units);
     total_ += cost + kRowCost;
   }
 

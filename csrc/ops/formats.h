@@ -22,13 +22,10 @@ struct BFloat16 {
 
   float widen() const { return std::bit_cast<float>(uint32_t{code} << 16); }
 
-  // Rounds to nearest even, into the upper half of the bits. Serves floats and their vectors.
-  template <class Bits>
-  static Bits round_high(auto x) {
-    const auto bits = std::bit_cast<Bits>(x);
-    return x != x ? Bits{} + kNan : bits + 0x7fff + ((bits >> 16) & 1);
+  static BFloat16 narrow(float x) {
+    const auto bits = std::bit_cast<uint32_t>(x);
+    return {static_cast<uint16_t>((x != x ? kNan : bits + 0x7fff + ((bits >> 16) & 1)) >> 16)};
   }
-  static BFloat16 narrow(float x) { return {static_cast<uint16_t>(round_high<uint32_t>(x) >> 16)}; }
 };
 
 // A float with fewer exponent bits than float32. One without infinities saturates, as in PyTorch.

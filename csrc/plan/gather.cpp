@@ -12,6 +12,7 @@ namespace foreach {
 namespace {
 
 void convert(Word word, DType from, void* to, DType dtype) {
+  if (from == dtype) return copy_scalar(to, &word, dtype);
   char* slots[] = {static_cast<char*>(to), reinterpret_cast<char*>(&word)};
   kernels().convert[index_of(from)][index_of(dtype)]({.out = 0, .in = {1}}, slots, {0, 1});
 }
@@ -43,8 +44,8 @@ Word reduce_again(const Graph& graph, const Plan& plan, std::vector<Word>& value
   }
   const Op& op = *graph.reduction().op;
   const bool adds = op.name == "dot" || (op.name == "norm" && parameter == 0);
-  const Reducer& reducer =
-      kernels().ops[adds ? op_index("sum") : index_of(op)].reducer[index_of(type)];
+  constexpr int kSum = op_index("sum");
+  const Reducer& reducer = kernels().ops[adds ? kSum : index_of(op)].reducer[index_of(type)];
   const int64_t count = values.size();
   values.resize(count + kBlock);  // see Note [Whole blocks]
   Partial total;

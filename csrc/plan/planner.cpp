@@ -54,7 +54,7 @@ class Planner {
         signature_(call.arguments.size(), *native_dtype(c10::get_default_dtype_as_scalartype())),
         watch_(graph_.written.size() * call.entries) {}
 
-  PlannedCall run() && {
+  [[gnu::flatten]] PlannedCall run() && {
     plan_.rows.reserve(call_.entries);
     plan_.data.reserve(call_.entries * (graph_.used.size() + graph_.outputs));
     if (graph_.gather == Graph::Gather::None) {
@@ -64,6 +64,7 @@ class Planner {
     }
     for (int argument : graph_.written) prepare_destinations(argument);
     for (entry_ = 0; entry_ < call_.entries; ++entry_) {
+      prefetch();
       const char* obstacle = read_types();
       if (obstacle) {
         check_foreign_shapes();
@@ -77,6 +78,18 @@ class Planner {
   }
 
  private:
+  // A long list's tensors do not stay in the cache, and each is a chain of dependent misses.
+  void prefetch() const {
+    constexpr size_t kAhead = 4;
+    if (entry_ + 2 * kAhead >= call_.entries) return;
+    for (int a : graph_.used) {
+      const Argument& argument = call_.arguments[a];
+      if (argument.form != Form::List) continue;
+      prefetch_fields(argument.tensors[entry_ + 2 * kAhead]);
+      __builtin_prefetch(argument.tensors[entry_ + kAhead]->unsafe_storage().unsafeGetStorageImpl());
+    }
+  }
+
   // Comes before any address is taken, because a copy-on-write storage moves when it is claimed.
   void prepare_destinations(int argument) {
     const auto& tensors = call_.arguments[argument].tensors;
@@ -153,7 +166,7 @@ class Planner {
     for (const Port& port : program.ports) {
       if (!port.fresh) ports[given++] = call_.arguments[port.index].tensors[entry_];
     }
-    Row row{&program, 1, 1, entry_, plan_.data.size(), 0, -1};
+    Row& row = plan_.rows.emplace_back(&program, 1, 1, entry_, plan_.data.size(), 0, -1, false);
     c10::DimVector reduced_shape;
     if (given > 0 && !graph_.dims && !graph_.format &&
         are_dense_alike({ports, given}, program.row_major)) {
@@ -165,6 +178,7 @@ class Planner {
       }
     } else if (const char* obstacle =
                    lay_out(row, {ports, program.ports.size()}, given, reduced_shape)) {
+      plan_.rows.pop_back();
       return obstacle;
     }
     if (row.numel == 0 && program.reduces && !graph_.dims) check_empty_reduction(call_, entry_);
@@ -177,13 +191,12 @@ class Planner {
     for (const ScalarPort& scalar : program.scalar_outputs) {
       plan_.data.push_back(scalar_destination(scalar.port, reduced_shape));
     }
-    row.cells = add_cells();
-    plan_.rows.push_back(row);
+    add_cells(row);
     return nullptr;
   }
 
   // The general case: any strides, broadcasting, and reductions over some dimensions.
-  const char* lay_out(Row& row, std::span<c10::TensorImpl*> ports, size_t given,
+  [[gnu::noinline]] const char* lay_out(Row& row, std::span<c10::TensorImpl*> ports, size_t given,
                       c10::DimVector& reduced_shape) {
     const auto [sizes, obstacle] = entry_shape(call_, entry_);
     if (obstacle) return obstacle;
@@ -275,9 +288,9 @@ class Planner {
 
   // Reads the entry's scalars. An entry with those of the last one shares its cells, so that the
   // scalar stage usually runs once for the whole list.
-  size_t add_cells() {
+  void add_cells(Row& row) {
     const Program& program = *program_;
-    const Row* last = plan_.rows.empty() ? nullptr : &plan_.rows.back();
+    const Row* last = &row == plan_.rows.data() ? nullptr : &row - 1;
     const Word* before =
         last && last->program == &program ? plan_.cells.data() + last->cells : nullptr;
     Word inputs[kMaxArguments];
@@ -287,8 +300,9 @@ class Planner {
       inputs[cell] = shared ? before[cell] : read_scalar(port);
       same = same && inputs[cell] == before[cell];
     }
-    if (last && last->program == &program && program.cells.empty()) return last->cells;
-    if (same && !program.reduces) return last->cells;
+    row.repeats = same;
+    row.cells = same && !program.reduces ? last->cells : plan_.cells.size();
+    if (same && !program.reduces) return;
     for (const NumberCheck& check : program.checks) {
       const Argument& argument = call_.arguments[check.argument];
       if (!argument.holds_numbers()) continue;
@@ -298,13 +312,11 @@ class Planner {
              check.complaint);
       }
     }
-    const size_t start = plan_.cells.size();
     plan_.cells.insert(plan_.cells.end(), program.cells.begin(), program.cells.end());
-    std::copy_n(inputs, program.scalar_inputs.size(), plan_.cells.begin() + start);
-    return start;
+    std::copy_n(inputs, program.scalar_inputs.size(), plan_.cells.begin() + row.cells);
   }
 
-  void resolve_sharing() {
+  [[gnu::noinline]] void resolve_sharing() {
     const std::vector<Sharing> sharing = find_sharing(call_, plan_);
     // Scalars have been read already, so an entry cannot see what an earlier one writes to them.
     const bool writes_scalars = std::ranges::any_of(
@@ -317,7 +329,7 @@ class Planner {
       } else if (sharing[r] == Sharing::AcrossEntries && writes_scalars) {
         planned_.handed.push_back({row.entry, "it shares memory with another entry"});
       } else {
-        kept.push_back(row);
+        kept.emplace_back(row).repeats = false;  // the row before may be gone
         if (sharing[r] == Sharing::None) continue;
         planned_.ordered.resize(call_.entries);
         planned_.ordered[row.entry] = true;

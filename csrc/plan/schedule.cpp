@@ -1,4 +1,4 @@
-// Store placement, the bfloat16 shortcut and buffer allocation.
+// Store placement and buffer allocation.
 #include "plan/schedule.h"
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/library.h"
+#include "plan/shortcuts.h"
 
 namespace foreach {
 namespace {
@@ -16,10 +17,6 @@ bool reads(const Step& step, Register wanted) { return std::ranges::count(step.i
 
 auto definition(std::vector<Step>& steps, Register wanted) {
   return std::ranges::find(steps, wanted, &Step::out);
-}
-
-bool converts(const Step& step, DType from, DType to) {
-  return step.kernel == kernels().convert[index_of(from)][index_of(to)];
 }
 
 void drop_unused(std::vector<Step>& steps, const std::vector<Store>& stores) {
@@ -65,26 +62,6 @@ void place_stores(std::vector<Step>& steps, std::vector<Store>& stores) {
   }
 }
 
-// A pass that is one op between conversions from and to bfloat16 becomes one direct kernel.
-void shorten_bfloat16(std::vector<Step>& steps) {
-  if (steps.size() < 2) return;
-  Step middle = steps.end()[-2];
-  const Step& last = steps.back();
-  const auto widens = [](const Step& step) { return converts(step, DType::BF16, DType::F32); };
-  if (!middle.op || !converts(last, DType::F32, DType::BF16) || !reads(last, middle.out) ||
-      middle.out.kind != Kind::Tile || !std::all_of(steps.begin(), steps.end() - 2, widens)) {
-    return;
-  }
-  for (auto step = steps.begin(); step < steps.end() - 2; ++step) {
-    if (step->out.kind != Kind::Tile) return;
-    std::ranges::replace(middle.in, step->out, step->in[0]);
-  }
-  const auto is_direct = [](Register r) { return r.kind == Kind::Cell || r.dtype == DType::BF16; };
-  middle.kernel = kernels().ops[index_of(*middle.op)].bfloat16;
-  middle.out = last.out;
-  if (middle.kernel && std::ranges::all_of(middle.in, is_direct)) steps = {middle};
-}
-
 void list_operands(const std::vector<Step>& steps, Pass& pass) {
   const auto note = [&](Register r, bool writes) {
     const int size = size_of(r.dtype);
@@ -107,7 +84,7 @@ void list_operands(const std::vector<Step>& steps, Pass& pass) {
   for (const Step& step : steps) {
     for (Register input : step.in) note(input, false);
     note(step.out, true);
-    pass.cost += step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
+    for (Register port : step.also_writes) note(port, true);
   }
 }
 
@@ -117,7 +94,8 @@ void schedule(std::vector<Step> steps, std::vector<Store> stores, const Program&
               Pass& pass) {
   drop_unused(steps, stores);
   place_stores(steps, stores);
-  shorten_bfloat16(steps);
+  for (const Step& step : steps) pass.cost += step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
+  if (std::optional<Step> whole = as_one_kernel(steps)) steps = {*whole};
   list_operands(steps, pass);
 
   std::map<int, const Step*> last_use;

@@ -7,7 +7,7 @@
 namespace foreach {
 
 struct Register {
-  enum class Kind : uint8_t { Port, Cell, Partial, Tile };
+  enum class Kind : uint8_t { Port, Cell, Partial, Tile, Loaded /* only within shortcuts.cpp */ };
   Kind kind;
   int index;
   DType dtype;
@@ -19,7 +19,8 @@ struct Step {
   Kernel kernel;
   Register out;  // a tile has the index of the step that makes it
   std::vector<Register> in;
-  const Op* op = nullptr;  // null for a conversion, a copy or noise
+  const Op* op = nullptr;  // null for a conversion, a copy, noise or a recipe
+  std::vector<Register> also_writes;  // a recipe's ports
 };
 
 struct Store {

@@ -79,6 +79,7 @@ class Parser {
       if (!(tensor = any_tensor(object))) return false;
       if (has_torch_function(object)) subclasses_.push_back(tensor);
     }
+    prefetch_fields(tensor);
     argument.tensors.push_back(tensor);
     return true;
   }

@@ -1,94 +1,89 @@
 // The loop around an elementwise functor, instantiated for every row of the op table.
 #include <utility>
 
+#include "cpu/kernels/functors.h"
+#include "cpu/kernels/pairs.h"
 #include "cpu/kernels/parts.h"
-#include "ops/activation.h"
-#include "ops/formats.h"
-#include "ops/logic.h"
-#include "ops/op.h"
 
 namespace foreach::kernels {
 namespace {
 
 using simd::F32, simd::U32;
 
-// An operand that is a tile or a scalar. One loop serves both, as a scalar just does not advance.
-struct Stream {
-  const char* at;
-  int64_t step;
-
-  Stream(const Instruction& ins, char* const* slots, int k)
-      : at(slots[ins.in[k]]), step(ins.is_scalar(k) ? 0 : simd::kBytes) {}
-
-  template <class V>
-  V next() {
-    return simd::load<V>(std::exchange(at, at + step));
-  }
-};
-
 // Note [Shortcuts]
 // A functor may have a static `shortcut<T>` that computes a whole tile some faster way, and
 // returns whether it did.
-template <class Functor, class T>
-concept HasShortcut = requires { Functor::template shortcut<T>(Instruction{}, nullptr, Span{}); };
+template <class F, class T>
+concept HasShortcut = requires { F::template shortcut<T>(Instruction{}, nullptr, Span{}); };
 
-template <class Functor, class T, int... Operand, int... Parameter>
-[[gnu::always_inline]] inline void loop(const Instruction& ins, char* const* slots, Span span,
-                                        std::integer_sequence<int, Operand...>,
-                                        std::integer_sequence<int, Parameter...>) {
+template <int kCount>
+using Indices = std::make_integer_sequence<int, kCount>;
+
+// The first inputs are read from their tiles, and the rest are scalars, read once. With `kMixed`
+// the first may be scalars too: such an input is read at the same place every time.
+template <class F, class T, bool kMixed, int... Tile, int... Scalar>
+void loop(const Instruction& ins, char* const* slots, Span span, std::integer_sequence<int, Tile...>,
+          std::integer_sequence<int, Scalar...>) {
   using V = simd::Vec<T>;
-  Stream operands[] = {{ins, slots, Operand}...};
-  [[maybe_unused]] const V parameters[] = {
-      simd::load<V>(slots[ins.in[sizeof...(Operand) + Parameter]])..., V{}};
-  char* out = slots[ins.out];
-  const char* const end = out + span.count * sizeof(T);
+  const char* const tiles[] = {slots[ins.in[Tile]]...};
+  const int64_t moves[] = {kMixed && ins.is_scalar(Tile) ? 0 : -1 ...};
+  [[maybe_unused]] const V scalars[] = {simd::load<V>(slots[ins.in[sizeof...(Tile) + Scalar]])..., V{}};
+  char* const out = slots[ins.out];
+  const int64_t bytes = span.count * sizeof(T);
 #pragma GCC unroll 2
-  for (; out < end; out += sizeof(V)) {
-    simd::store(out, Functor{}(operands[Operand].template next<V>()..., parameters[Parameter]...));
+  for (int64_t at = 0; at < bytes; at += sizeof(V)) {
+    simd::store(out + at, F{}(simd::load<V>(tiles[Tile] + (at & moves[Tile]))..., scalars[Scalar]...));
   }
 }
 
-// A vector of bfloat16 is two of float32: the even elements shifted up, and the odd ones masked.
-// That takes no shuffle. For a scalar, which is float32 already, the shift and mask do nothing.
-template <class Functor, int... Operand, int... Parameter>
-[[gnu::always_inline]] inline void loop_bfloat16(const Instruction& ins, char* const* slots,
-                                                 Span span, std::integer_sequence<int, Operand...>,
-                                                 std::integer_sequence<int, Parameter...>) {
-  constexpr uint32_t kHigh = 0xffff0000;
-  Stream operands[] = {{ins, slots, Operand}...};
-  const U32 shifts[] = {simd::splat<U32>(ins.is_scalar(Operand) ? 0 : 16)...};
-  const U32 masks[] = {simd::splat<U32>(ins.is_scalar(Operand) ? ~0u : kHigh)...};
-  [[maybe_unused]] const F32 parameters[] = {
-      simd::load<F32>(slots[ins.in[sizeof...(Operand) + Parameter]])..., F32{}};
-  const auto apply = [&](auto... bits) {
-    const F32 result = Functor{}(std::bit_cast<F32>(bits)..., parameters[Parameter]...);
-    return formats::BFloat16::round_high<U32>(result);
-  };
-  char* out = slots[ins.out];
-  for (const char* const end = out + span.count * 2; out < end; out += sizeof(U32)) {
-    const U32 pairs[] = {operands[Operand].template next<U32>()...};
-    const U32 even = apply((pairs[Operand] << shifts[Operand])...);
-    const U32 odd = apply((pairs[Operand] & masks[Operand])...);
-    simd::store(out, (even >> 16) | (odd & kHigh));
+template <class F, int... Tile, int... Scalar>
+void loop_bfloat16(const Instruction& ins, char* const* slots, Span span,
+                   std::integer_sequence<int, Tile...>, std::integer_sequence<int, Scalar...>) {
+  const char* const tiles[] = {slots[ins.in[Tile]]...};
+  [[maybe_unused]] const F32 scalars[] = {simd::load<F32>(slots[ins.in[sizeof...(Tile) + Scalar]])..., F32{}};
+  char* const out = slots[ins.out];
+  for (int64_t at = 0; at < span.count * 2; at += sizeof(U32)) {
+    const U32 bits[] = {simd::load<U32>(tiles[Tile] + at)...};
+    simd::store(out + at, pairs::join(F{}(pairs::even(bits[Tile])..., scalars[Scalar]...),
+                                      F{}(pairs::odd(bits[Tile])..., scalars[Scalar]...)));
   }
 }
 
-template <class Functor, int kIndex>
+template <int kIndex>
 struct Kernels {
+  using F = Functor<kIndex>;
   static constexpr const Op& op = kOps[kIndex];
-  static constexpr std::make_integer_sequence<int, op.operands> operands{};
-  static constexpr std::make_integer_sequence<int, op.parameters> parameters{};
+  static constexpr int kInputs = op.operands + op.parameters;
+  static constexpr bool kCheap = op.cost <= 5;
+
+  // Calls `body` with the indices of the tiles and of the scalars, if all tiles come first.
+  template <int kTiles>
+  static bool with_tiles_first(const Instruction& ins, auto body) {
+    if constexpr (kTiles == 0) {
+      return false;
+    } else {
+      if (ins.scalars != (1u << kInputs) - (1u << kTiles)) return with_tiles_first<kTiles - 1>(ins, body);
+      body(Indices<kTiles>{}, Indices<kInputs - kTiles>{});
+      return true;
+    }
+  }
 
   template <class T>
   [[gnu::flatten]] static void native(const Instruction& ins, char* const* slots, Span span) {
-    if constexpr (HasShortcut<Functor, T>) {
-      if (Functor::template shortcut<T>(ins, slots, span)) return;
+    if constexpr (HasShortcut<F, T>) {
+      if (F::template shortcut<T>(ins, slots, span)) return;
     }
-    loop<Functor, T>(ins, slots, span, operands, parameters);
+    // One loop serves every mix of tiles and scalars. Only where its bookkeeping would show do the
+    // usual mixes get loops of their own.
+    if constexpr (kCheap && std::is_same_v<T, float>) {
+      if (with_tiles_first<op.operands>(ins, [&](auto... inputs) { loop<F, T, false>(ins, slots, span, inputs...); })) return;
+    }
+    loop<F, T, true>(ins, slots, span, Indices<op.operands>{}, Indices<op.parameters>{});
   }
 
+  // The scheduler chooses it only when all tiles come first.
   [[gnu::flatten]] static void bfloat16(const Instruction& ins, char* const* slots, Span span) {
-    loop_bfloat16<Functor>(ins, slots, span, operands, parameters);
+    with_tiles_first<op.operands>(ins, [&](auto... inputs) { loop_bfloat16<F>(ins, slots, span, inputs...); });
   }
 
   template <DType type>
@@ -105,12 +100,9 @@ struct Kernels {
     add_type<DType::I32>(kernels);
     add_type<DType::I64>(kernels);
     // Beside a costly function, separate conversion loops lose nothing.
-    constexpr bool kCheap = op.cost <= 5;
     constexpr bool kGivesFloats =
         op.typing == Typing::Same || op.typing == Typing::Float || op.typing == Typing::Counting;
-    if constexpr (kCheap && kGivesFloats && computes_in(op, DType::F32)) {
-      kernels.bfloat16 = bfloat16;
-    }
+    if constexpr (kCheap && kGivesFloats && computes_in(op, DType::F32)) kernels.bfloat16 = bfloat16;
   }
 };
 
@@ -118,8 +110,7 @@ struct Kernels {
 
 void add_elementwise(KernelLibrary& library) {
   static_assert(std::size(kOps) <= kMaxOps);
-#define ELEMENTWISE(name, ...) \
-  Kernels<std::remove_const_t<decltype(ops::name)>, op_index(#name)>::add_to(library);
+#define ELEMENTWISE(name, ...) Kernels<op_index(#name)>::add_to(library);
 #define REDUCTION(...)
 #define COMPOSED(...)
 #include "ops/table.def"

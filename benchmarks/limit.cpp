@@ -1,0 +1,24 @@
+// The memory limit: trivial threaded loops that move an op's bytes through flat buffers.
+#include <cstdint>
+
+using Words = uint32_t* __restrict;
+
+// Reads one buffer, as a norm does.
+extern "C" uint32_t move_1(int64_t n, int threads, Words a) {
+  uint32_t seen = 0;
+#pragma omp parallel for simd num_threads(threads) reduction(^ : seen)
+  for (int64_t i = 0; i < n; ++i) seen ^= a[i];
+  return seen;
+}
+
+// Reads two and writes one back, as add_ does.
+extern "C" void move_2(int64_t n, int threads, Words a, Words b) {
+#pragma omp parallel for simd num_threads(threads)
+  for (int64_t i = 0; i < n; ++i) a[i] += b[i];
+}
+
+// Reads four and writes three back, as AdamW does.
+extern "C" void move_4(int64_t n, int threads, Words a, Words b, Words c, Words d) {
+#pragma omp parallel for simd num_threads(threads)
+  for (int64_t i = 0; i < n; ++i) a[i] += b[i], c[i] += b[i], d[i] += b[i];
+}
