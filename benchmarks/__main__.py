@@ -48,10 +48,14 @@ def main() -> None:
     for suite in suites:
         results[suite] = []
         module = importlib.import_module(f".{suite}", __package__)
-        for result in module.run(lambda case, workload: re.search(options.only, f"{case} {workload}")):
+        for result in module.run(
+            lambda case, workload: re.search(options.only, f"{case} {workload}")
+        ):
             results[suite].append(result)
             print(report.line(result), flush=True)
-        for workload in dict.fromkeys(r.workload for r in results[suite]) if suite == "sweep" else ():
+        for workload in (
+            dict.fromkeys(r.workload for r in results[suite]) if suite == "sweep" else ()
+        ):
             mean = report.geometric_mean(r for r in results[suite] if r.workload == workload)
             print(f"geometric mean on {workload}: {mean:.2f}x")
 

@@ -9,7 +9,17 @@ import torch
 
 import torch_foreach as fe
 
-from .harness import LIMIT, OURS, WORKLOADS, Contenders, Result, interleaved, memory_limit, parameters, tensors
+from .harness import (
+    LIMIT,
+    OURS,
+    WORKLOADS,
+    Contenders,
+    Result,
+    interleaved,
+    memory_limit,
+    parameters,
+    tensors,
+)
 
 TARGETS = {  # in the order of the workloads
     "add_": "2.5x, 6x, 2.3x, 1.15 limit, 1.1 limit, 1.1 limit",
@@ -60,7 +70,9 @@ def adamw(workload: str, dtype: torch.dtype) -> Contenders:
         LIMIT: memory_limit(params, 4),
     }
     if deepspeed_adam():
-        contenders["deepspeed"] = deepspeed_adam()(params, fp32_optimizer_states=False, **settings).step
+        contenders["deepspeed"] = deepspeed_adam()(
+            params, fp32_optimizer_states=False, **settings
+        ).step
     return contenders
 
 

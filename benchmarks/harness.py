@@ -44,12 +44,16 @@ class Result:
     case: str
     workload: str
     seconds: dict[str, float]  # by contender
-    target: str = ""  # "3x": the speed-up over the fastest peer; "1.1 limit": the time over the limit
+    target: str = (
+        ""  # "3x": the speed-up over the fastest peer; "1.1 limit": the time over the limit
+    )
     notes: dict[str, str] = field(default_factory=dict)
 
     @property
     def peer(self) -> str:
-        return min((k for k in self.seconds if k not in (OURS, LIMIT)), key=self.seconds.__getitem__)
+        return min(
+            (k for k in self.seconds if k not in (OURS, LIMIT)), key=self.seconds.__getitem__
+        )
 
     @property
     def speedup(self) -> float:
@@ -100,7 +104,9 @@ def _limit_library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "limit.so"
         flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, HERE / "limit.cpp", "-o", library], check=True)
+        subprocess.run(
+            [os.environ.get("CXX", "c++"), *flags, HERE / "limit.cpp", "-o", library], check=True
+        )
         return ctypes.CDLL(str(library))
 
 

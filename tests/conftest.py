@@ -3,9 +3,15 @@ import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
-    "quick", max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    max_examples=150,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("long", settings.get_profile("quick"), max_examples=10_000, derandomize=False)
+settings.register_profile(
+    "long", settings.get_profile("quick"), max_examples=10_000, derandomize=False
+)
 settings.load_profile("quick")
 
 

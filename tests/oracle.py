@@ -31,7 +31,10 @@ def tensor_operands(function):
     """For ops that PyTorch has for tensors only: a number is a 0-d tensor of the common dtype."""
 
     def call(x, *rest, **options):
-        rest = [y if torch.is_tensor(y) else torch.tensor(y, dtype=torch.result_type(x, y)) for y in rest]
+        rest = [
+            y if torch.is_tensor(y) else torch.tensor(y, dtype=torch.result_type(x, y))
+            for y in rest
+        ]
         return function(x, *rest, **options)
 
     return call
@@ -47,7 +50,9 @@ def gelu(x, approximate="none"):
 def logb(x):
     x = floating(x)
     ordinary = x.isfinite() & (x != 0)
-    return torch.where(ordinary, x.double().frexp().exponent - 1, x.double().abs().log2()).to(x.dtype)
+    return torch.where(ordinary, x.double().frexp().exponent - 1, x.double().abs().log2()).to(
+        x.dtype
+    )
 
 
 def ilogb(x):
@@ -72,7 +77,9 @@ def fma(a, b, c):
     if dtype == torch.bool:
         raise NotImplementedError
     wide = torch.float64 if dtype.is_floating_point else dtype
-    a, b, c = (torch.as_tensor(x, dtype=None if torch.is_tensor(x) else wide).to(wide) for x in (a, b, c))
+    a, b, c = (
+        torch.as_tensor(x, dtype=None if torch.is_tensor(x) else wide).to(wide) for x in (a, b, c)
+    )
     return (a * b + c).to(dtype)
 
 
@@ -89,9 +96,15 @@ def over_dims(function):
         dims = range(x.dim()) if dim is None else [dim] if isinstance(dim, int) else dim
         dims = sorted(d % x.dim() for d in dims) if x.dim() else []
         kept = [d for d in range(x.dim()) if d not in dims]
-        rows = x.permute(kept + dims).reshape(*(x.shape[d] for d in kept), math.prod(x.shape[d] for d in dims))
+        rows = x.permute(kept + dims).reshape(
+            *(x.shape[d] for d in kept), math.prod(x.shape[d] for d in dims)
+        )
         result = function(rows, dim=-1, **options)
-        return result.reshape([1 if d in dims else n for d, n in enumerate(x.shape)]) if keepdim else result
+        return (
+            result.reshape([1 if d in dims else n for d, n in enumerate(x.shape)])
+            if keepdim
+            else result
+        )
 
     return reduce
 
@@ -134,9 +147,20 @@ SPECIAL = {
     **{name: getattr(F, name) for name in ("silu", "mish", "softplus")},
     **{
         name: tensor_operands(getattr(torch, name))
-        for name in ("addcmul", "addcdiv", "hypot", "atan2", "logical_and", "logical_or", "logical_xor")
+        for name in (
+            "addcmul",
+            "addcdiv",
+            "hypot",
+            "atan2",
+            "logical_and",
+            "logical_or",
+            "logical_xor",
+        )
     },
-    **{name: over_dims(getattr(torch, name)) for name in ("sum", "mean", "prod", "var", "all", "any", "argmin", "argmax")},
+    **{
+        name: over_dims(getattr(torch, name))
+        for name in ("sum", "mean", "prod", "var", "all", "any", "argmin", "argmax")
+    },
     "min": over_dims(torch.amin),
     "max": over_dims(torch.amax),
     "norm": lambda x, ord=2, **over: over_dims(torch.linalg.vector_norm)(x, ord=ord, **over),
@@ -156,7 +180,9 @@ def loop(name, *arguments, **options):
     count = len(next(a for a in arguments if isinstance(a, (list, tuple))))
     pick = lambda value, e: value[e] if isinstance(value, list) else value  # noqa: E731
     return [
-        single(name)(*(pick(a, e) for a in arguments), **{k: pick(v, e) for k, v in options.items()})
+        single(name)(
+            *(pick(a, e) for a in arguments), **{k: pick(v, e) for k, v in options.items()}
+        )
         for e in range(count)
     ]
 

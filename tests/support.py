@@ -43,12 +43,16 @@ def _cases(op):
         yield Case(op, {op.fields[-1].name: method})
 
 
-ELEMENTWISE_CASES = [c for op in PUBLIC if op.kind == ELEMENTWISE and op.name != "frexp" for c in _cases(op)]
+ELEMENTWISE_CASES = [
+    c for op in PUBLIC if op.kind == ELEMENTWISE and op.name != "frexp" for c in _cases(op)
+]
 REDUCTION_CASES = [Case(op, {}) for op in PUBLIC if op.kind == REDUCTION]
 
 
 def each(name, values):
-    return pytest.mark.parametrize(name, values, ids=lambda value: str(value).removeprefix("torch."))
+    return pytest.mark.parametrize(
+        name, values, ids=lambda value: str(value).removeprefix("torch.")
+    )
 
 
 def usual_dtype(case):

@@ -52,7 +52,9 @@ class _Variants:
         paths = _captures.find(self.function)
         self.lifts |= self.watched is not None or paths is None
         traces = self.traces = {}
-        self.watched = None if paths is None else [(p, _captures.read(self.function, p)) for p in paths]
+        self.watched = (
+            None if paths is None else [(p, _captures.read(self.function, p)) for p in paths]
+        )
         return traces
 
     def get(self, slots: tuple[Slot, ...], traces: dict[Any, Traced] | None = None) -> Traced:

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _autograd
+from . import _autograd, _cuda
 from ._api import FUNCTIONS
 from ._arguments import entry_count, select
 from ._graph import Builder, Graph, load
@@ -16,6 +17,7 @@ from ._private_torch import has_values
 from ._route import Outputs, run
 from ._table import OPS
 
+_BACKENDS = (_cuda,)
 _REHEARSED: set[tuple[Any, ...]] = set()
 
 
@@ -52,7 +54,21 @@ def hand_over(
         values = with_scalars_read(graph, forms, values)
         for entry in entries:
             _rehearse(graph, entry_of(forms, values, entry), entry)
-    return lambda first, last: loop(graph, forms, values, entries[first:last])
+    return lambda first, last: _run_elsewhere(graph, forms, values, entries[first:last])
+
+
+def _run_elsewhere(graph: Graph, forms: str, values: list[Any], entries: list[int]) -> Outputs:
+    """Gives each stretch of entries to the backend that claims it, in list order."""
+
+    def backend_for(entry: int) -> Callable[..., Outputs]:
+        tensors = [value[entry] for form, value in zip(forms, values, strict=True) if form == "L"]
+        return next((backend.run for backend in _BACKENDS if backend.claims(tensors)), loop)
+
+    outputs: list[list[Tensor]] = [[] for _ in graph.returns]
+    for backend, stretch in groupby(entries, backend_for):
+        for output, part in zip(outputs, backend(graph, forms, values, list(stretch)), strict=True):
+            output += part
+    return list(outputs)
 
 
 def one_by_one(text: str, forms: str, values: list[Any]) -> Outputs:
@@ -82,6 +98,9 @@ def _ungathered(graph: Graph) -> Graph:
 def gather(text: str, forms: str, values: list[Any]) -> Outputs:
     """A stack or a total in two steps, for when the engine cannot do it in one."""
     graph = load(text)
+    for backend in _BACKENDS:
+        if (gathered := backend.gather(graph, forms, values)) is not None:
+            return [[gathered]]
     reduction = graph.nodes[graph.returns[0]]
     if "total" in graph.attributes and reduction.head == "norm":
         # A norm of nothing may be an error, though it adds nothing to the total.

@@ -82,7 +82,7 @@ inline constexpr int kMaxOps = 192, kMaxRecipes = 32;
 
 struct KernelLibrary {
   OpKernels ops[kMaxOps];                 // in the order of ops/table.def
-  RecipeKernels recipes[kMaxRecipes];  // in the order of ops/recipes.h
+  RecipeKernels recipes[kMaxRecipes];     // in the order of ops/recipes.h
   Kernel convert[kDTypes][kDTypes] = {};  // [from][to]: equal types, or either a compute type
   Kernel noise = nullptr;                 // uniform float32 in [0, 1), from a key and a position
   Kernel dither_bfloat16 = nullptr;       // rounds float32 stochastically, with such noise

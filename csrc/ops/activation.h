@@ -15,9 +15,16 @@ V polynomial(V x, double leading, auto... rest) {
   return sum;
 }
 
-// e ** x for x <= 0, within 1 ULP. The narrow range makes it much cheaper than a general exp.
+// A value and what rounding took from it, for formulas whose errors would otherwise pile up.
 template <class V>
-V decay(V x) {
+struct Twofold {
+  V high;
+  V low;
+};
+
+// e ** x for x <= 0. The narrow range makes it much cheaper than a general exp.
+template <class V>
+Twofold<V> decay_twofold(V x) {
   if constexpr (simd::kSingle<V>) {
     constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
     constexpr float kShift = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
@@ -26,12 +33,26 @@ V decay(V x) {
     const V n = shifted - kShift;
     const V r = mul_add(n, splat<V>(-kLn2Low), mul_add(n, splat<V>(-kLn2High), x));
     const V taylor = polynomial(r, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2);
+    const V rise = mul_add(r * r, taylor, r), high = rise + 1;
     // 2 ** n comes in two factors, so that subnormal results are rounded just once.
     const V power = std::bit_cast<V>((simd::bits(shifted) + 127 + 64) << 23);
-    return (mul_add(r * r, taylor, r) + 1) * power * 0x1p-64f;
+    return {high * power * 0x1p-64f, (1 - high + rise) * (power * 0x1p-64f)};
   } else {
-    return sleef_exp(x);
+    return {sleef_exp(x), V{}};
   }
+}
+
+template <class V>
+V decay(V x) {
+  return decay_twofold(x).high;
+}
+
+// top / (1 + u), for u in [0, 2].
+template <class V>
+Twofold<V> over_one_plus(Twofold<V> top, Twofold<V> u) {
+  const V sum = 1 + u.high, sum_low = (1 - sum + u.high) + u.low;
+  const V inverse = 1 / sum, high = top.high * inverse;
+  return {high, mul_add(-high, sum_low, simd::fma(-high, sum, top.high) + top.low) * inverse};
 }
 
 // e ** (-factor * x * x), without the rounding error of the square. `factor` is a power of two.
@@ -59,11 +80,18 @@ V normal_cdf(V x) {
   }
 }
 
+// factor * u / (1 + u) where `closing`, and factor / (1 + u) elsewhere.
+template <class V>
+V gated(V factor, Twofold<V> u, simd::Mask<V> closing) {
+  const auto gate = over_one_plus<V>({closing ? u.high : splat<V>(1), closing ? u.low : V{}}, u);
+  // The gate is exact long before the factor is infinite.
+  return mul_add(factor, gate.high, simd::lesser(factor, splat<V>(1024)) * gate.low);
+}
+
 // factor * sigmoid(z).
 template <class V>
 V gated(V factor, V z) {
-  const V e = decay(-simd::abs(z));
-  return (z < 0 ? factor * e : factor) / (1 + e);
+  return gated(factor, decay_twofold(-simd::abs(z)), z < 0);
 }
 
 // The derivative of x * sigmoid(z), given x times the derivative of z.
@@ -112,16 +140,32 @@ inline constexpr auto erf_dx = []<class V>(V x) {
   return splat<V>(2 * std::numbers::inv_sqrtpi) * bell(x, 1);
 };
 
-// tanh(log(1 + u)) is n / (n + 2), with n = u * (u + 2). For x > 0, divide both by u ** 2.
+// tanh(log(1 + w)) is u / (1 + u), with u = w + w * w / 2. For x > 0 the inverse of u serves.
 inline constexpr auto mish = []<class V>(V x) {
-  const V e = decay(-simd::abs(x));
-  const V n = x < 0 ? mul_add(e, e, e + e) : e + e + 1;
-  return x * (n / (n + (x < 0 ? splat<V>(2) : 2 * e * e)));
+  const auto [e, e_low] = decay_twofold(-simd::abs(x));
+  const V half_square = e * e * 0.5f, sum = e + half_square;
+  const V sum_low = (e - sum + half_square) + mul_add(e, e_low, e_low);
+  return gated<V>(x, {x < 0 ? sum : e * e / (e + 0.5f), x < 0 ? sum_low : V{}}, x < 0);
 };
+
+// log(1 + e ** x) for x <= 0.
+template <class V>
+V soft_tail(V x) {
+  const auto [e, e_low] = decay_twofold(x);
+  if constexpr (simd::kSingle<V>) {
+    // It is 2 * atanh(s / 2), with s = e / (1 + e / 2).
+    const auto [s, s_low] = over_one_plus<V>({e, e_low}, {e * 0.5f, e_low * 0.5f});
+    const V t = s * s * 0.25f;
+    const V series = polynomial(t, 1. / 15, 1. / 13, 1. / 11, 1. / 9, 1. / 7, 1. / 5, 1. / 3);
+    return s + mul_add(s * t, series, mul_add(s_low, t, s_low));
+  } else {
+    return SLEEF(log1p, u10)(e);
+  }
+}
 
 inline constexpr auto softplus = []<class V>(V x, V beta, V threshold) {
   const V z = x * beta;
-  return z > threshold ? x : (relu(z) + SLEEF(log1p, u10)(decay(-simd::abs(z)))) / beta;
+  return z > threshold ? x : (relu(z) + soft_tail(-simd::abs(z))) / beta;
 };
 
 }  // namespace foreach::ops

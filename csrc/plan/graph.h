@@ -20,11 +20,12 @@
 //   assign V W        V as the result of an in-place op on W: it must cast, but is not yet rounded
 //   highest V, lowest V            the finite extremes of V's dtype
 //   noise V W         uniform float32 in [0, 1) in W's shape, from the integer scalar key V
-//   dither V K W      V converted to W's dtype, stochastically with the key K if that is a narrow
-//   float return V          makes an output list write V W         stores V in the argument W,
-//   after everything has been read dims D..., keepdim             the one returned reduction covers
-//   these dimensions only stack, total      it is gathered into one 1-D tensor, or reduced again
-//   over the entries format NAME       the memory format of the outputs
+//   dither V K W      as `as V W`, but stochastically with the key K if W is a narrow float
+//   return V          makes an output list
+//   write V W         stores V in the argument W, after everything has been read
+//   dims D..., keepdim             the one returned reduction covers these dimensions only
+//   stack, total      it is gathered into one 1-D tensor, or reduced again over the entries
+//   format NAME       the memory format of the outputs
 #pragma once
 
 #include <c10/core/MemoryFormat.h>

@@ -252,7 +252,8 @@ class Lowering {
     if (op.has(kPower) && !is_floating(type.common)) {
       require(node.inputs[1], 0, INFINITY, "and integers cannot be raised to a negative power");
     }
-    if (op.name == "mul" && inputs[0].kind == Where::Cell) std::swap(inputs[0], inputs[1]);  // tiles first
+    if (op.name == "mul" && inputs[0].kind == Where::Cell)
+      std::swap(inputs[0], inputs[1]);  // tiles first
     if (const auto contracted = contract(node, inputs)) return *contracted;
     const Register result =
         emit(kernels().ops[index_of(op)].elementwise[index_of(compute)], compute, inputs, &op);
@@ -273,11 +274,11 @@ class Lowering {
       if (!step.op || (step.op->name != "mul" && step.op->name != "div")) continue;
       const Register rest = inputs[1 - term];
       const bool multiplies = step.op->name == "mul";
-      if (multiplies && step.in[1].kind == Where::Cell) return emit_op(node.op->name, {rest, step.in[0], step.in[1]});
+      if (multiplies && step.in[1].kind == Where::Cell)
+        return emit_op(node.op->name, {rest, step.in[0], step.in[1]});
       if (!multiplies && uses_[node.inputs[term]] > 1) continue;  // it would divide twice
       const Register sign = as(literal(adds ? 1.0 : -1.0), rest.dtype);
-      return emit_op(multiplies ? "addcmul" : "addcdiv",
-                     {rest, step.in[0], step.in[1], sign});
+      return emit_op(multiplies ? "addcmul" : "addcdiv", {rest, step.in[0], step.in[1], sign});
     }
     return std::nullopt;
   }

@@ -86,7 +86,8 @@ class Planner {
       const Argument& argument = call_.arguments[a];
       if (argument.form != Form::List) continue;
       prefetch_fields(argument.tensors[entry_ + 2 * kAhead]);
-      __builtin_prefetch(argument.tensors[entry_ + kAhead]->unsafe_storage().unsafeGetStorageImpl());
+      __builtin_prefetch(
+          argument.tensors[entry_ + kAhead]->unsafe_storage().unsafeGetStorageImpl());
     }
   }
 
@@ -197,7 +198,7 @@ class Planner {
 
   // The general case: any strides, broadcasting, and reductions over some dimensions.
   [[gnu::noinline]] const char* lay_out(Row& row, std::span<c10::TensorImpl*> ports, size_t given,
-                      c10::DimVector& reduced_shape) {
+                                        c10::DimVector& reduced_shape) {
     const auto [sizes, obstacle] = entry_shape(call_, entry_);
     if (obstacle) return obstacle;
     row.numel = c10::multiply_integers(sizes);

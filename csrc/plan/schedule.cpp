@@ -94,7 +94,8 @@ void schedule(std::vector<Step> steps, std::vector<Store> stores, const Program&
               Pass& pass) {
   drop_unused(steps, stores);
   place_stores(steps, stores);
-  for (const Step& step : steps) pass.cost += step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
+  for (const Step& step : steps)
+    pass.cost += step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
   if (std::optional<Step> whole = as_one_kernel(steps)) steps = {*whole};
   list_operands(steps, pass);
 

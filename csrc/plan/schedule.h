@@ -19,7 +19,7 @@ struct Step {
   Kernel kernel;
   Register out;  // a tile has the index of the step that makes it
   std::vector<Register> in;
-  const Op* op = nullptr;  // null for a conversion, a copy, noise or a recipe
+  const Op* op = nullptr;             // null for a conversion, a copy, noise or a recipe
   std::vector<Register> also_writes;  // a recipe's ports
 };
 

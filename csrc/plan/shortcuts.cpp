@@ -21,11 +21,15 @@ bool drop_bfloat16_conversions(std::vector<Step>& steps) {
   for (const Step& conversion : std::vector(steps)) {
     const bool loads = converts(conversion, DType::BF16, DType::F32);
     if (!loads && !converts(conversion, DType::F32, DType::BF16)) continue;
-    const auto [port, tile] = loads ? std::pair(conversion.in[0], conversion.out) : std::pair(conversion.out, conversion.in[0]);
+    const auto [port, tile] = loads ? std::pair(conversion.in[0], conversion.out)
+                                    : std::pair(conversion.out, conversion.in[0]);
     if (port.kind != Kind::Port || tile.kind != Kind::Tile) return false;
     // A load that follows the store wants the rounded value, and a store needs an op to make it.
-    const auto makes = [](Register r) { return [r](const Step& step) { return step.op && step.out == r; }; };
-    if (loads ? std::ranges::any_of(steps, makes(port)) : std::ranges::none_of(steps, makes(tile))) return false;
+    const auto makes = [](Register r) {
+      return [r](const Step& step) { return step.op && step.out == r; };
+    };
+    if (loads ? std::ranges::any_of(steps, makes(port)) : std::ranges::none_of(steps, makes(tile)))
+      return false;
     std::erase_if(steps, [&](const Step& step) { return !step.op && step.out == conversion.out; });
     // An old value keeps a register apart from the new one, as it may be read after that is made.
     const Register direct{loads ? Kind::Loaded : Kind::Port, port.index, DType::BF16};
@@ -45,7 +49,9 @@ std::optional<Step> match(const Recipe& recipe, const std::vector<Step>& steps, 
   for (int s = 0; s < recipe.step_count; ++s) {
     const Recipe::Step& wanted = recipe.steps[s];
     const Step& step = steps[s];
-    if (step.kernel != kernels().ops[wanted.op].elementwise[index_of(DType::F32)] || step.op != &kOps[wanted.op]) return std::nullopt;
+    if (step.kernel != kernels().ops[wanted.op].elementwise[index_of(DType::F32)] ||
+        step.op != &kOps[wanted.op])
+      return std::nullopt;
     for (int k = 0; k < wanted.arity; ++k) {
       const Register given = step.in[k];
       if ((wanted.in[k] == '$') != (given.kind == Kind::Cell)) return std::nullopt;
@@ -54,7 +60,8 @@ std::optional<Step> match(const Recipe& recipe, const std::vector<Step>& steps, 
       } else if (!current.contains(wanted.in[k])) {
         const bool is_old = given.kind == (dtype == DType::BF16 ? Kind::Loaded : Kind::Port);
         const Register port{Kind::Port, given.index, dtype};
-        if (!is_old || given.dtype != dtype || std::ranges::count(whole.in, port)) return std::nullopt;
+        if (!is_old || given.dtype != dtype || std::ranges::count(whole.in, port))
+          return std::nullopt;
         current[wanted.in[k]] = given;
         whole.in[recipe.tensor_index(wanted.in[k])] = port;
       } else if (current[wanted.in[k]] != given) {
@@ -76,10 +83,12 @@ std::optional<Step> match(const Recipe& recipe, const std::vector<Step>& steps, 
 
 std::optional<Step> direct_bfloat16(Step step) {
   if (!step.op || step.out.dtype != DType::BF16) return std::nullopt;
-  const auto scalars = std::ranges::find_if(step.in, [](Register r) { return r.kind != Kind::Loaded; });
+  const auto scalars =
+      std::ranges::find_if(step.in, [](Register r) { return r.kind != Kind::Loaded; });
   const auto is_scalar = [](Register r) { return r.kind == Kind::Cell; };
   step.kernel = kernels().ops[index_of(*step.op)].bfloat16;
-  if (!step.kernel || scalars == step.in.begin() || !std::all_of(scalars, step.in.end(), is_scalar)) return std::nullopt;
+  if (!step.kernel || scalars == step.in.begin() || !std::all_of(scalars, step.in.end(), is_scalar))
+    return std::nullopt;
   for (auto input = step.in.begin(); input != scalars; ++input) input->kind = Kind::Port;
   return step;
 }

@@ -11,7 +11,9 @@ from support import ELEMENTWISE_CASES, each
 
 from torch_foreach._table import FLOATS, OPS, ULP_OF_TERMS
 
-CASES = [c for c in ELEMENTWISE_CASES if c.op.domain & FLOATS and c.name not in ("where", "nan_to_num")]
+CASES = [
+    c for c in ELEMENTWISE_CASES if c.op.domain & FLOATS and c.name not in ("where", "nan_to_num")
+]
 # These step at rounded quotients, so their meaning is PyTorch's in the same precision.
 STEPPED = [c for c in CASES if c.name == "floor_divide" or "rounding_mode" in c.options]
 SMOOTH = [c for c in CASES if c not in STEPPED]
@@ -23,21 +25,40 @@ def accuracy(case):
 
 def edges(dtype):
     info = torch.finfo(dtype)
-    sizes = [0, info.tiny * info.eps, info.tiny / 2, info.tiny, 0.5, 1, 1.5, 2, 2.5, 3, info.max, math.inf]
+    sizes = [
+        0,
+        info.tiny * info.eps,
+        info.tiny / 2,
+        info.tiny,
+        0.5,
+        1,
+        1.5,
+        2,
+        2.5,
+        3,
+        info.max,
+        math.inf,
+    ]
     return torch.tensor([*sizes, *(-float(x) for x in sizes), math.nan], dtype=dtype)
 
 
 def spread(dtype, count):
     """Bit patterns from the whole range, and more values from where functions do something."""
     bits = {torch.float32: torch.int32, torch.float64: torch.int64}[dtype]
-    anywhere = torch.randint(torch.iinfo(bits).min, torch.iinfo(bits).max, (count,), dtype=bits).view(dtype)
-    near = [(torch.rand(count, dtype=torch.float64) * 2 - 1).mul(size).to(dtype) for size in (1, 6, 110)]
+    anywhere = torch.randint(
+        torch.iinfo(bits).min, torch.iinfo(bits).max, (count,), dtype=bits
+    ).view(dtype)
+    near = [
+        (torch.rand(count, dtype=torch.float64) * 2 - 1).mul(size).to(dtype) for size in (1, 6, 110)
+    ]
     values = torch.cat([anywhere.nan_to_num(math.nan, math.inf, -math.inf), *near])
     return values[torch.randperm(len(values))]
 
 
 def inputs(case, dtype, count):
-    corners = torch.tensor(list(itertools.product(edges(dtype).tolist(), repeat=case.op.operands)), dtype=dtype)
+    corners = torch.tensor(
+        list(itertools.product(edges(dtype).tolist(), repeat=case.op.operands)), dtype=dtype
+    )
     return [torch.cat([column, spread(dtype, count)]) for column in corners.unbind(1)]
 
 
@@ -72,7 +93,9 @@ def assert_within_bound(case, arguments, extra=0.0):
     elif case.op.family == "Activation":  # at infinity the formulas are 0 * inf
         keep = arguments[0].abs() < 1e30
     if case.name in ("minimum", "maximum", "clamp", "clamp_min", "clamp_max", "remainder"):
-        exact = torch.where(exact == 0, actual.double() * 0, exact)  # PyTorch's zero has no one sign
+        exact = torch.where(
+            exact == 0, actual.double() * 0, exact
+        )  # PyTorch's zero has no one sign
     bound = ulps + 1e-6 if actual.itemsize >= 4 else 0.5 + ulps * 2**-12
     assert worst_error(actual[keep], exact[keep], floor) <= bound + extra
 
@@ -147,21 +170,29 @@ def test_float64_against_mpmath(case):
             if isinstance(exact, mpmath.mpc):
                 assert math.isnan(result)
             elif abs(exact) < 1e308:
-                assert abs(result - exact) <= ulps * mpmath.mpf(math.ulp(max(abs(exact), floor))), point
+                assert abs(result - exact) <= ulps * mpmath.mpf(math.ulp(max(abs(exact), floor))), (
+                    point
+                )
 
 
-@each("case", [c for c in SMOOTH if c.op.family != "Activation" and accuracy(c).kind != ULP_OF_TERMS])
+@each(
+    "case", [c for c in SMOOTH if c.op.family != "Activation" and accuracy(c).kind != ULP_OF_TERMS]
+)
 def test_float64_at_the_edges(case):
     arguments = inputs(case, torch.float64, 0)
     if case.name in ("fma", "fmod", "remainder"):  # the oracle overflows on the way
-        keep = torch.stack([(x.abs() < 1e300) & (x.abs() > 1e-300) | (x == 0) | x.isinf() for x in arguments]).all(0)
+        keep = torch.stack(
+            [(x.abs() < 1e300) & (x.abs() > 1e-300) | (x == 0) | x.isinf() for x in arguments]
+        ).all(0)
         arguments = [x[keep] for x in arguments]
     (expected,) = oracle.loop(case.name, *([x] for x in arguments), **case.options)
     actual = case(*([x] for x in arguments))[0]
     torch.testing.assert_close(actual, expected, rtol=1e-15, atol=1e-323, equal_nan=True)
 
 
-@pytest.mark.parametrize("case", [c for c in SMOOTH if c.op.operands == 1 and accuracy(c).ulps > 0.5], ids=str)
+@pytest.mark.parametrize(
+    "case", [c for c in SMOOTH if c.op.operands == 1 and accuracy(c).ulps > 0.5], ids=str
+)
 def test_no_less_accurate_than_pytorch(case):
     x = torch.linspace(-12, 12, 200_001)
     (exact,), (theirs,) = (oracle.loop(case.name, [v], **case.options) for v in (x.double(), x))

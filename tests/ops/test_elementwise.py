@@ -6,8 +6,22 @@ import oracle
 import pytest
 import torch
 from support import (
-    COMMON_TYPES, ELEMENTWISE_CASES, FLOAT_TYPES, INTEGER_TYPES, RARE_TYPES, SHAPES, assert_close,
-    assert_same, clones, each, layouts, natively, operands, sample, samples, usual_dtype,
+    COMMON_TYPES,
+    ELEMENTWISE_CASES,
+    FLOAT_TYPES,
+    INTEGER_TYPES,
+    RARE_TYPES,
+    SHAPES,
+    assert_close,
+    assert_same,
+    clones,
+    each,
+    layouts,
+    natively,
+    operands,
+    sample,
+    samples,
+    usual_dtype,
 )
 
 import torch_foreach as fe
@@ -61,7 +75,9 @@ def test_promotes_as_pytorch(case):
             lists = operands(case, first, shapes[:1])
             lists[-1] = samples(shapes[1:], last)
             # Values that every dtype holds, so that the oracle's own conversions lose nothing.
-            lists = [[(x.round().abs() + 1 if x.is_floating_point() else x) for x in xs] for xs in lists]
+            lists = [
+                [(x.round().abs() + 1 if x.is_floating_point() else x) for x in xs] for xs in lists
+            ]
             lists[-1] = [x | True if x.dtype == torch.bool else x for x in lists[-1]]
             check(case, *lists)
 
@@ -78,8 +94,12 @@ def test_an_operand_may_be_a_scalar_in_any_form(case, dtype):
     varied = check(case, *lists, numbers)
     if varied is not None:
         vector = torch.tensor(numbers)
-        assert_same(case(*lists, vector), case(*lists, list(vector)))
-        assert_close(case(*lists, vector), oracle.widened(case.name, *lists, list(vector), **case.options))
+        # As in PyTorch, a scalar exponent takes short cuts that a tensor of them does not.
+        compare = assert_close if case.name == "pow" else assert_same
+        compare(case(*lists, vector), case(*lists, list(vector)))
+        assert_close(
+            case(*lists, vector), oracle.widened(case.name, *lists, list(vector), **case.options)
+        )
 
 
 @each("case", [case for case in ELEMENTWISE_CASES if case.op.inputs > case.op.operands])
@@ -109,7 +129,13 @@ def test_any_layout_gives_the_same_bits(case):
 
 def test_results_have_the_strides_that_pytorch_gives():
     shape = (2, 3, 4, 5)
-    choices = [*layouts(shape).values(), sample((5,)), sample((3, 1, 1)), sample(()), sample((4, 1)).expand(shape)]
+    choices = [
+        *layouts(shape).values(),
+        sample((5,)),
+        sample((3, 1, 1)),
+        sample(()),
+        sample((4, 1)).expand(shape),
+    ]
     xs, ys = map(list, zip(*itertools.product(choices, repeat=2), strict=True))
     assert [y.stride() for y in fe.add(xs, ys)] == [y.stride() for y in oracle.loop("add", xs, ys)]
     assert [y.stride() for y in fe.neg(choices)] == [(-x).stride() for x in choices]
@@ -118,7 +144,13 @@ def test_results_have_the_strides_that_pytorch_gives():
 
 @each("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.float64])
 def test_broadcasts(dtype):
-    pairs = [((37, 50), (1, 50)), ((37, 50), (37, 1)), ((37, 50), ()), ((5, 1), (1, 300)), ((0, 3), (1,))]
+    pairs = [
+        ((37, 50), (1, 50)),
+        ((37, 50), (37, 1)),
+        ((37, 50), ()),
+        ((5, 1), (1, 300)),
+        ((0, 3), (1,)),
+    ]
     xs, ys = (samples(shapes, dtype) for shapes in zip(*pairs, strict=True))
     with natively():
         assert_same(fe.mul(xs, ys), oracle.loop("mul", xs, ys))
@@ -131,7 +163,11 @@ def test_dtypes_that_pytorch_barely_computes_in(case, dtype):
     lists = operands(case, dtype, [(70,)])
     wide = torch.float32 if dtype.is_floating_point else torch.int64
     try:
-        (expected,) = oracle.loop(case.name, *([x if x.dtype == torch.bool else x.to(wide)] for (x,) in lists), **case.options)
+        (expected,) = oracle.loop(
+            case.name,
+            *([x if x.dtype == torch.bool else x.to(wide)] for (x,) in lists),
+            **case.options,
+        )
     except RuntimeError:
         with pytest.raises(RuntimeError):
             case(*lists)
@@ -145,7 +181,19 @@ def test_dtypes_that_pytorch_barely_computes_in(case, dtype):
 
 
 @each("dtype", INTEGER_TYPES)
-@each("name", ["floor_divide", "remainder", "fmod", "pow", "bitwise_left_shift", "bitwise_right_shift", "mul", "sub"])
+@each(
+    "name",
+    [
+        "floor_divide",
+        "remainder",
+        "fmod",
+        "pow",
+        "bitwise_left_shift",
+        "bitwise_right_shift",
+        "mul",
+        "sub",
+    ],
+)
 def test_integer_edges(name, dtype):
     info = torch.iinfo(dtype)
     edges = [info.min, info.min + 1, -65, -2, -1, 0, 1, 2, 7, 8, 15, 16, 31, 32, 63, 64, info.max]
@@ -160,13 +208,18 @@ def test_integer_edges(name, dtype):
         "remainder": lambda a, b: a % b,
         "fmod": lambda a, b: abs(a) % abs(b) * (-1 if a < 0 else 1),
     }[name]
-    wrapped = [(exact(a, b) - info.min) % 2**info.bits + info.min for a, b in zip(x.tolist(), y.tolist(), strict=True)]
+    wrapped = [
+        (exact(a, b) - info.min) % 2**info.bits + info.min
+        for a, b in zip(x.tolist(), y.tolist(), strict=True)
+    ]
     assert getattr(fe, name)([x], [y])[0].tolist() == wrapped
 
 
 def test_a_wide_integer_scalar_wraps_into_a_narrow_tensor():
     xs = [torch.arange(256).to(torch.uint8)]
-    for name, scalar in itertools.product(("add", "eq", "lt", "floor_divide"), (300, -1, torch.tensor(300))):
+    for name, scalar in itertools.product(
+        ("add", "eq", "lt", "floor_divide"), (300, -1, torch.tensor(300))
+    ):
         assert_same(getattr(fe, name)(xs, scalar), oracle.loop(name, xs, scalar))
 
 
@@ -186,7 +239,9 @@ def test_pow_with_a_number_on_either_side(exponent):
 @each("dtype", FLOAT_TYPES)
 def test_frexp(dtype):
     info = torch.finfo(dtype)
-    edges = torch.tensor([0, -0.0, float("inf"), info.max, info.tiny, info.tiny * info.eps], dtype=dtype)
+    edges = torch.tensor(
+        [0, -0.0, float("inf"), info.max, info.tiny, info.tiny * info.eps], dtype=dtype
+    )
     xs = [*samples(dtype=dtype), edges]
     mantissas, exponents = map(list, zip(*map(torch.frexp, xs), strict=True))
     with natively():

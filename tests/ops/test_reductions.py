@@ -6,8 +6,19 @@ import oracle
 import pytest
 import torch
 from support import (
-    COMMON_TYPES, FLOAT_TYPES, REDUCTION_CASES, assert_close, assert_same, each, layouts, natively,
-    operands, sample, samples, threads, usual_dtype,
+    COMMON_TYPES,
+    FLOAT_TYPES,
+    REDUCTION_CASES,
+    assert_close,
+    assert_same,
+    each,
+    layouts,
+    natively,
+    operands,
+    sample,
+    samples,
+    threads,
+    usual_dtype,
 )
 
 import torch_foreach as fe
@@ -53,7 +64,9 @@ def test_matches_the_loop(case, dtype):
 @each("dim", [None, 0, 1, -1, (0, 2), (3, 1), (0, 1, 2, 3)])
 @each("case", REDUCTION_CASES)
 def test_dims_in_any_layout(case, dim):
-    lists = [list(layouts((3, 5, 7, 19), usual_dtype(case)).values()) for _ in range(case.op.operands)]
+    lists = [
+        list(layouts((3, 5, 7, 19), usual_dtype(case)).values()) for _ in range(case.op.operands)
+    ]
     lists = tamed(case, [xs[k:] + xs[:k] for k, xs in enumerate(lists)])
     for keepdim in (False, True):
         check(case, *lists, dim=dim, keepdim=keepdim)
@@ -119,22 +132,31 @@ def test_fifty_million_elements_are_within_1e_6():
     pieces = x.split(1_000_000)
     l1 = sum(piece.double().abs().sum() for piece in pieces)
     l2 = sum(piece.double().square().sum() for piece in pieces).sqrt()
-    for actual, exact in [(fe.norm([x], 1)[0], l1), (fe.norm([x])[0], l2), (fe.total_norm(pieces), l2)]:
+    for actual, exact in [
+        (fe.norm([x], 1)[0], l1),
+        (fe.norm([x])[0], l2),
+        (fe.total_norm(pieces), l2),
+    ]:
         assert abs(actual - exact) <= 1e-6 * exact
     assert abs(fe.sum([x.fill_(0.1)])[0] / (x[0].double() * len(x)) - 1) <= 1e-6
 
 
 @pytest.mark.parametrize(
     ("dtype", "size"),
-    [(torch.float32, s) for s in (3e21, 3e-30, 3e-42)] + [(torch.float64, s) for s in (3e200, 3e-200)],
+    [(torch.float32, s) for s in (3e21, 3e-30, 3e-42)]
+    + [(torch.float64, s) for s in (3e200, 3e-200)],
 )
 @each("ord", [1, 2, 3])
 def test_a_norm_that_fits_neither_overflows_nor_underflows(dtype, size, ord):
     x = torch.full((25,), size, dtype=dtype)
     exact = x[0].item() * 25 ** (1 / ord)
-    mixed = torch.cat([torch.zeros(5000, dtype=dtype), x, torch.full((5000,), size * 1e-12, dtype=dtype)])
+    mixed = torch.cat(
+        [torch.zeros(5000, dtype=dtype), x, torch.full((5000,), size * 1e-12, dtype=dtype)]
+    )
     for actual in (fe.norm([x], ord)[0], fe.norm([mixed], ord)[0], fe.total_norm(x.split(4), ord)):
-        assert actual.item() == pytest.approx(exact, rel=1e-6, abs=1.5e-45 * (dtype == torch.float32))
+        assert actual.item() == pytest.approx(
+            exact, rel=1e-6, abs=1.5e-45 * (dtype == torch.float32)
+        )
 
 
 def test_sums_and_variances_survive_large_values():
@@ -147,9 +169,17 @@ def test_totals():
     xs, ys = samples(dtype=torch.float16), samples(dtype=torch.float16)
     flat_x, flat_y = (torch.cat([t.flatten() for t in ts]).double() for ts in (xs, ys))
     with natively():
-        assert_close([fe.total_sum(xs), fe.total_dot(xs, ys)], [flat_x.sum().float(), (flat_x @ flat_y).float()])
-        assert_same([fe.total_sum([torch.tensor([2**60, 1]), torch.tensor([True])])], [torch.tensor(2**60 + 2)])
-        assert fe.total_sum([torch.ones(2), torch.ones(1, dtype=torch.float64)]).dtype == torch.float64
+        assert_close(
+            [fe.total_sum(xs), fe.total_dot(xs, ys)],
+            [flat_x.sum().float(), (flat_x @ flat_y).float()],
+        )
+        assert_same(
+            [fe.total_sum([torch.tensor([2**60, 1]), torch.tensor([True])])],
+            [torch.tensor(2**60 + 2)],
+        )
+        assert (
+            fe.total_sum([torch.ones(2), torch.ones(1, dtype=torch.float64)]).dtype == torch.float64
+        )
         assert fe.all_finite([*xs, torch.arange(3)]).item() is True
         for bad in (math.inf, math.nan):
             assert fe.all_finite([*xs, torch.tensor([1, bad])]).item() is False
@@ -177,4 +207,7 @@ def test_the_same_bits_for_any_thread_count_and_grouping(case):
         columns, total = case(*lists, dim=0), fe.total_sum(lists[0])
     for count in (2, 3, 7):
         with threads(count):
-            assert_same([*case(*lists), *case(*lists, dim=0), fe.total_sum(lists[0])], [*alone, *columns, total])
+            assert_same(
+                [*case(*lists), *case(*lists, dim=0), fe.total_sum(lists[0])],
+                [*alone, *columns, total],
+            )

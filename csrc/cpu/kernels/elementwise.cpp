@@ -22,17 +22,19 @@ using Indices = std::make_integer_sequence<int, kCount>;
 // The first inputs are read from their tiles, and the rest are scalars, read once. With `kMixed`
 // the first may be scalars too: such an input is read at the same place every time.
 template <class F, class T, bool kMixed, int... Tile, int... Scalar>
-void loop(const Instruction& ins, char* const* slots, Span span, std::integer_sequence<int, Tile...>,
-          std::integer_sequence<int, Scalar...>) {
+void loop(const Instruction& ins, char* const* slots, Span span,
+          std::integer_sequence<int, Tile...>, std::integer_sequence<int, Scalar...>) {
   using V = simd::Vec<T>;
   const char* const tiles[] = {slots[ins.in[Tile]]...};
   const int64_t moves[] = {kMixed && ins.is_scalar(Tile) ? 0 : -1 ...};
-  [[maybe_unused]] const V scalars[] = {simd::load<V>(slots[ins.in[sizeof...(Tile) + Scalar]])..., V{}};
+  [[maybe_unused]] const V scalars[] = {simd::load<V>(slots[ins.in[sizeof...(Tile) + Scalar]])...,
+                                        V{}};
   char* const out = slots[ins.out];
   const int64_t bytes = span.count * sizeof(T);
 #pragma GCC unroll 2
   for (int64_t at = 0; at < bytes; at += sizeof(V)) {
-    simd::store(out + at, F{}(simd::load<V>(tiles[Tile] + (at & moves[Tile]))..., scalars[Scalar]...));
+    simd::store(out + at,
+                F{}(simd::load<V>(tiles[Tile] + (at & moves[Tile]))..., scalars[Scalar]...));
   }
 }
 
@@ -40,7 +42,8 @@ template <class F, int... Tile, int... Scalar>
 void loop_bfloat16(const Instruction& ins, char* const* slots, Span span,
                    std::integer_sequence<int, Tile...>, std::integer_sequence<int, Scalar...>) {
   const char* const tiles[] = {slots[ins.in[Tile]]...};
-  [[maybe_unused]] const F32 scalars[] = {simd::load<F32>(slots[ins.in[sizeof...(Tile) + Scalar]])..., F32{}};
+  [[maybe_unused]] const F32 scalars[] = {
+      simd::load<F32>(slots[ins.in[sizeof...(Tile) + Scalar]])..., F32{}};
   char* const out = slots[ins.out];
   for (int64_t at = 0; at < span.count * 2; at += sizeof(U32)) {
     const U32 bits[] = {simd::load<U32>(tiles[Tile] + at)...};
@@ -62,7 +65,8 @@ struct Kernels {
     if constexpr (kTiles == 0) {
       return false;
     } else {
-      if (ins.scalars != (1u << kInputs) - (1u << kTiles)) return with_tiles_first<kTiles - 1>(ins, body);
+      if (ins.scalars != (1u << kInputs) - (1u << kTiles))
+        return with_tiles_first<kTiles - 1>(ins, body);
       body(Indices<kTiles>{}, Indices<kInputs - kTiles>{});
       return true;
     }
@@ -76,14 +80,17 @@ struct Kernels {
     // One loop serves every mix of tiles and scalars. Only where its bookkeeping would show do the
     // usual mixes get loops of their own.
     if constexpr (kCheap && std::is_same_v<T, float>) {
-      if (with_tiles_first<op.operands>(ins, [&](auto... inputs) { loop<F, T, false>(ins, slots, span, inputs...); })) return;
+      if (with_tiles_first<op.operands>(
+              ins, [&](auto... inputs) { loop<F, T, false>(ins, slots, span, inputs...); }))
+        return;
     }
     loop<F, T, true>(ins, slots, span, Indices<op.operands>{}, Indices<op.parameters>{});
   }
 
   // The scheduler chooses it only when all tiles come first.
   [[gnu::flatten]] static void bfloat16(const Instruction& ins, char* const* slots, Span span) {
-    with_tiles_first<op.operands>(ins, [&](auto... inputs) { loop_bfloat16<F>(ins, slots, span, inputs...); });
+    with_tiles_first<op.operands>(
+        ins, [&](auto... inputs) { loop_bfloat16<F>(ins, slots, span, inputs...); });
   }
 
   template <DType type>
@@ -102,7 +109,8 @@ struct Kernels {
     // Beside a costly function, separate conversion loops lose nothing.
     constexpr bool kGivesFloats =
         op.typing == Typing::Same || op.typing == Typing::Float || op.typing == Typing::Counting;
-    if constexpr (kCheap && kGivesFloats && computes_in(op, DType::F32)) kernels.bfloat16 = bfloat16;
+    if constexpr (kCheap && kGivesFloats && computes_in(op, DType::F32))
+      kernels.bfloat16 = bfloat16;
   }
 };
 

@@ -10,9 +10,9 @@ namespace foreach::kernels {
 template <int kIndex>
 struct FunctorAt;
 
-#define ELEMENTWISE(name, ...)                           \
-  template <>                                            \
-  struct FunctorAt<op_index(#name)> {                    \
+#define ELEMENTWISE(name, ...)                             \
+  template <>                                              \
+  struct FunctorAt<op_index(#name)> {                      \
     using type = std::remove_const_t<decltype(ops::name)>; \
   };
 #define REDUCTION(...)

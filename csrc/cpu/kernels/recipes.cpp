@@ -28,7 +28,8 @@ class Cooked {
     char* data[kTensors];
     F32 scalars[recipe.scalar_count];
     unrolled<kTensors>([&]<int t> { data[t] = slots[ins.in[t]]; });
-    unrolled<recipe.scalar_count>([&]<int s> { scalars[s] = simd::load<F32>(slots[ins.in[kTensors + s]]); });
+    unrolled<recipe.scalar_count>(
+        [&]<int s> { scalars[s] = simd::load<F32>(slots[ins.in[kTensors + s]]); });
 
     for (int64_t at = 0; at < span.count * (kBFloat16 ? 2 : 4); at += simd::kBytes) {
       F32 first[kTensors + 1], second[kTensors + 1];
@@ -43,7 +44,8 @@ class Cooked {
       if constexpr (kBFloat16) compute(second, scalars);
       unrolled<kTensors>([&]<int t> {
         if constexpr (recipe.writes(recipe.tensors[t])) {
-          simd::store(data[t] + at, kBFloat16 ? pairs::join(first[t], second[t]) : std::bit_cast<U32>(first[t]));
+          simd::store(data[t] + at,
+                      kBFloat16 ? pairs::join(first[t], second[t]) : std::bit_cast<U32>(first[t]));
         }
       });
     }
@@ -61,7 +63,8 @@ class Cooked {
   static consteval int scalars_before(int step, int input) {
     int count = 0;
     for (int s = 0; s <= step; ++s) {
-      for (int k = 0; k < (s < step ? recipe.steps[s].arity : input); ++k) count += recipe.steps[s].in[k] == '$';
+      for (int k = 0; k < (s < step ? recipe.steps[s].arity : input); ++k)
+        count += recipe.steps[s].in[k] == '$';
     }
     return count;
   }
@@ -74,7 +77,8 @@ class Cooked {
 
   template <int kStep, int... Input>
   static void step(F32* values, const F32* scalars, std::integer_sequence<int, Input...>) {
-    values[place(recipe.steps[kStep].out)] = Functor<recipe.steps[kStep].op>{}(input<kStep, Input>(values, scalars)...);
+    values[place(recipe.steps[kStep].out)] =
+        Functor<recipe.steps[kStep].op>{}(input<kStep, Input>(values, scalars)...);
   }
 
   static void compute(F32* values, const F32* scalars) {
