@@ -1,4 +1,4 @@
-"""Every op of the table, against `torch._foreach_*` where PyTorch has it, and the loop where not."""
+"""Every op of the table, against `torch._foreach_*` where PyTorch has it, or else the loop."""
 
 import functools
 from collections.abc import Callable, Iterator

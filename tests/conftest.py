@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,9 @@ settings.register_profile(
     "long", settings.get_profile("quick"), max_examples=10_000, derandomize=False
 )
 settings.load_profile("quick")
+
+# That cache is keyed neither on our derivatives nor on how a function's inputs alias each other.
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
 
 @pytest.fixture(autouse=True)

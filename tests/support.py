@@ -1,6 +1,11 @@
 """Inputs and assertions that the tests share."""
 
 import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -14,6 +19,8 @@ INTEGER_TYPES = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 COMMON_TYPES = [*FLOAT_TYPES, *INTEGER_TYPES, torch.bool]
 # PyTorch stores these, but has few ops for them.
 RARE_TYPES = [torch.uint16, torch.uint32, torch.float8_e4m3fn, torch.float8_e5m2]
+
+OPTIMIZERS = [name for name in fe.optim.__all__ if name != "FusedOptimizer"]
 
 # Empty, 0-d, under a block, ragged, and several tiles.
 SHAPES = [(0,), (), (1,), (5,), (3, 11), (2, 0, 3), (64,), (2, 3, 4, 5), (700,)]
@@ -129,3 +136,32 @@ def layouts(shape, dtype=torch.float32):
         "stepped": sample((n, c, h, 2 * w), dtype)[..., ::2],
         "offset": sample((n * c * h * w + 1,), dtype)[1:].view(shape),
     }
+
+
+@contextlib.contextmanager
+def refused(error, match, *lists):
+    """The block raises, and leaves these tensors and their version counters as they were."""
+    tensors = [x for xs in lists for x in xs]
+    before, versions = [x.detach().clone() for x in tensors], [x._version for x in tensors]
+    with pytest.raises(error, match=match):
+        yield
+    assert_same([x.detach() for x in tensors], before)
+    assert [x._version for x in tensors] == versions
+
+
+def run_python(code, **environment):
+    """Runs code in a fresh interpreter that finds this copy of the package."""
+    path = os.pathsep.join([str(Path(fe.__file__).parents[1]), str(Path(__file__).parent)])
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | {"PYTHONPATH": path} | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+def output_of(code, **environment):
+    done = run_python(code, **environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 STUB_HEAD = """\
 # Generated from csrc/ops/table.def by tools/generate.py.
+# mypy: disable-error-code="overload-overlap"
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 

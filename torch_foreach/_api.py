@@ -10,7 +10,7 @@ from ._arguments import keyed, naming_keys, normalise
 from ._describe import aliases, docstring, function_name, parameters
 from ._native import native
 from ._private_torch import constant_when_compiled
-from ._route import Outputs, as_outputs, run_registered, traceable
+from ._route import Outputs, as_outputs, fixed, run_registered, traceable
 from ._table import FUNCTIONAL, IN_PLACE, OUT, PUBLIC, ROWS, Op
 
 # Real functions, with real signatures, bind arguments faster than any wrapper, and Dynamo traces
@@ -100,7 +100,7 @@ def _registered(
 ) -> Outputs:
     """Calls the op's own overload for these forms if it has one, and `fused` if not."""
     forms, arguments = traceable(arguments)
-    options = [tuple(option) if isinstance(option, list) else option for option in options]
+    options = [fixed(option) for option in options]
     text = _program(op.row, variant, sum([1 << f for f in range(op.inputs) if absent[f]]), *options)
     name = _overload(op.row, variant, forms[: op.inputs])
     if not name or "T" in forms[op.inputs :]:

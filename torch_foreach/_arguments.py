@@ -78,7 +78,7 @@ def normalise(
 ) -> tuple[list[Any] | None, list[Any]]:
     """Returns the keys, if any value is a mapping, and the values in the engine's forms."""
     keys: list[Any] | None = None
-    normal = []
+    normal: list[Any] = []
     for field, is_scalar, value in zip(names, scalars, values, strict=True):
         label = f"foreach.{name}: {field}"
         if isinstance(value, (Mapping, torch.nn.ParameterDict)):

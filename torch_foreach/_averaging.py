@@ -159,7 +159,8 @@ def average(models: Iterable[Any], weights: Sequence[float] | Tensor | None = No
             raise TypeError(f"foreach.average: {label} must be a list of tensors, or a state dict")
         if len(tensors) != len(lists[0]):
             raise RuntimeError(
-                f"foreach.average: {label} has {len(tensors)} entries, but models[0] has {len(lists[0])}"
+                f"foreach.average: {label} has {len(tensors)} entries, "
+                f"but models[0] has {len(lists[0])}"
             )
         for entry, (x, first) in enumerate(zip(tensors, lists[0], strict=True)):
             if x.shape != first.shape:

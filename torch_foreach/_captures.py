@@ -51,7 +51,8 @@ def read(function: Any, path: Path) -> Any:
 def find(function: Any) -> tuple[Path, ...] | None:
     """The paths to watch, or None if the function reads an object whose insides may change."""
     paths: list[Path] = []
-    seen, pending = {id(function)}, [(function, ())]
+    seen = {id(function)}
+    pending: list[tuple[Any, Path]] = [(function, ())]
     while pending:
         owner, prefix = pending.pop()
         if not isinstance(owner, types.FunctionType):

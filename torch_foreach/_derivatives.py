@@ -29,7 +29,7 @@ def _share(g: Symbol, loses: Symbol, ties: Symbol) -> Symbol:
 
 def _extreme(g: Symbol, y: Symbol, x: Symbol) -> tuple[Symbol]:
     chosen = (x == y) | (x.isnan() & y.isnan())
-    return (where(chosen, g / chosen.sum()),)
+    return (where(chosen, g / chosen.sum().clamp(min=1)),)
 
 
 def _pow(g: Symbol, y: Symbol, a: Any, b: Any) -> tuple[Symbol, Symbol]:
@@ -37,7 +37,7 @@ def _pow(g: Symbol, y: Symbol, a: Any, b: Any) -> tuple[Symbol, Symbol]:
     return where(b == 0, 0, g * (b * a ** (b - 1))), by_exponent
 
 
-def _prod(g: Symbol, y: Symbol, x: Symbol) -> tuple[Symbol]:
+def _prod(g: Symbol, y: Symbol, x: Any) -> tuple[Symbol]:
     # The product of the others. Terms that are zero in value keep the second derivative right.
     is_zero = x == 0
     rest = where(is_zero, 1, x)
@@ -48,7 +48,7 @@ def _prod(g: Symbol, y: Symbol, x: Symbol) -> tuple[Symbol]:
     )
 
 
-def _norm(g: Symbol, y: Symbol, x: Any, p: Any) -> tuple[Symbol]:
+def _norm(g: Symbol, y: Any, x: Any, p: Any) -> tuple[Symbol]:
     order = p.builder.nodes[p.node]
     known = order.number if not order.inputs and order.head in ("int", "float") else None
     safe = where(y == 0, 1, y)

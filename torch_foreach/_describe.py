@@ -20,7 +20,8 @@ def aliases(op: Op) -> dict[str, str]:
 def parameters(op: Op, variant: int) -> list[str]:
     """The items of the function's signature."""
     renamed = aliases(op)
-    positional, keywords = [], []
+    positional: list[str] = []
+    keywords: list[str] = []
     for field in op.fields:
         default = field.default or ("None" if field.name in renamed.values() else "")
         item = f"{field.name}={default}" if default else field.name

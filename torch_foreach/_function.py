@@ -101,7 +101,7 @@ def _run_derived(
     """`columns` are the call's arguments, its outputs and the seeds, each for every entry."""
     needed = {*derived.unchanged.values(), *(derived.graph.used if derived.graph else ())}
     forms = "".join(form if c in needed else "N" for c, form in enumerate(forms))
-    values = [column if c in needed else 0 for c, column in enumerate(columns)]
+    values: list[Any] = [column if c in needed else 0 for c, column in enumerate(columns)]
     if len(entries) < call.entries:
         values = select(forms, values, entries)
     results = {key: values[column] for key, column in derived.unchanged.items()}
@@ -116,6 +116,12 @@ def _run_derived(
         note_handover(graph.name, len(entries), "scalars alone")
         return results | dict(zip(derived.results, loop(graph, forms, values), strict=True))
     return results | dict(zip(derived.results, run(graph, forms, values), strict=True))
+
+
+def _ranks(call: Call, columns: list[Any]) -> list[int]:
+    """For each entry, the number of dimensions of what a reduction is applied to."""
+    lists = [columns[a] for a in call.graph.used if call.forms[a] == "L"]
+    return [max(x.dim() for x in row) for row in zip(*lists, strict=True)]
 
 
 def _with_kept_dims(call: Call, ranks: list[int], tensors: Sequence[Any]) -> Sequence[Any]:
@@ -143,7 +149,7 @@ class Apply(torch.autograd.Function):
         columns = [*call.columns(tensors), *call.outputs(output)]
         forms = call.forms + "L" * len(call.graph.returns)
         ctx.call = call
-        ctx.ranks = [x.dim() for x in columns[0]] if call.graph.dims is not None else []
+        ctx.ranks = [] if call.graph.dims is None else _ranks(call, columns)
         ctx.wanted = call.sets(call.forms, call.columns(ctx.needs_input_grad[1:], numbers=False))
         ctx.set_materialize_grads(False)
         ctx.saved_columns, ctx.shapes = [], []
@@ -232,14 +238,19 @@ class Apply(torch.autograd.Function):
         ).items():
             derived = _adjoint.forward(call.specialised, call.forms, wanted)
             for k, found in _run_derived(call, derived, forms, columns, entries).items():
-                for entry, tangent in zip(entries, found, strict=True):
-                    results[k][entry] = tangent
-        return tuple(
-            (torch.zeros_like(y) if t is None else t.reshape(y.shape))
-            if y.is_floating_point()
-            else None
-            for t, y in zip(chain(*results), chain(*outputs), strict=True)
-        )
+                for entry, result in zip(entries, found, strict=True):
+                    results[k][entry] = result
+        # Autograd wants a tangent for every output. Zeros made from one share its vmap batch.
+        model = next(t for t in tangents if t is not None)
+
+        def tangent(t: Tensor | None, y: Tensor) -> Tensor | None:
+            if not y.is_floating_point():
+                return None
+            if t is None:
+                return model.new_zeros(y.shape, dtype=y.dtype, device=y.device)
+            return t.reshape(y.shape)
+
+        return tuple(map(tangent, chain(*results), chain(*outputs)))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], call: Call, *tensors: Tensor) -> tuple[Any, Any]:

@@ -1,7 +1,6 @@
 """`@fuse`: plain PyTorch for one entry, run over whole lists in one pass."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, Protocol
@@ -16,7 +15,7 @@ from ._listing import Listing, listing
 from ._loop import ORIGINALS, entry_of
 from ._native import native
 from ._private_torch import constant_when_compiled
-from ._route import run, run_registered, traceable, varies
+from ._route import fixed, run, run_registered, traceable
 from ._symbol import Symbol
 from ._trace import SYMBOLIC, Slot, Traced, call_with, name_of, trace, with_scalar_maths
 
@@ -79,20 +78,17 @@ def _run_plain(function: Any, slots: Sequence[Slot], arguments: list[Any]) -> li
     return outputs
 
 
-# Dynamo can hand only constants to a function that it must not trace, so it refers to these by id.
-_REGISTRY: "weakref.WeakValueDictionary[int, _Variants]" = weakref.WeakValueDictionary()
 
 
 @constant_when_compiled
-def _watched(key: int) -> tuple[_captures.Path, ...] | None:
-    _REGISTRY[key].current()
-    watched = _REGISTRY[key].watched
-    return None if watched is None else tuple(path for path, _ in watched)
+def _watched(variants: _Variants) -> tuple[_captures.Path, ...] | None:
+    variants.current()
+    return None if variants.lifts else tuple(path for path, _ in variants.watched or ())
 
 
 @constant_when_compiled
-def _traced(key: int, slots: tuple[Slot, ...]) -> tuple[str, str, tuple[Any, ...]]:
-    graph, packing, numbers = _REGISTRY[key].get(slots)
+def _traced(variants: _Variants, slots: tuple[Slot, ...]) -> tuple[str, str, tuple[Any, ...]]:
+    graph, packing, numbers = variants.get(slots)
     return graph.text, packing, tuple(numbers)
 
 
@@ -129,15 +125,15 @@ def _run_indirectly(text: str, packing: str, values: list[Any]) -> Any:
         return _packed(packing, keys, run(load(text), forms, values))
 
 
-def _run_compiled(key: int, function: Any, slots: tuple[Slot, ...], values: list[Any]) -> Any:
-    paths = _watched(key)
-    # Reading them here makes Dynamo guard on them, and compile again when one changes.
-    captured = [_captures.read(function, path) for path in paths or ()]
-    if paths is not None and not any([varies(value) for value in captured]):
-        _guard(tuple([value for value in captured if isinstance(value, (int, float, str, tuple))]))
-        text, packing, numbers = _traced(key, slots)
+def _run_compiled(variants: _Variants, function: Any, slots: tuple[Slot, ...], values: list[Any]) -> Any:
+    paths = _watched(variants)
+    if paths is not None:
+        # Reading them here makes Dynamo guard on them, and compile again when one changes.
+        captured = [_captures.read(function, path) for path in paths]
+        _guard(tuple([fixed(v) for v in captured if isinstance(v, (int, float, str, tuple))]))
+        text, packing, numbers = _traced(variants, slots)
         return _run_indirectly(text, packing, [*values, *numbers])
-    # What it captures keeps changing, or cannot be watched. Dynamo can follow the plain function.
+    # What it captures has changed, or cannot be watched. Dynamo can follow the plain function.
     count = len(values)
     keys, values = normalise("fused", ["argument"] * count, [False] * count, values)
     forms = "".join([form_of(value) for value in values])
@@ -159,8 +155,6 @@ def _guard(values: tuple[Any, ...]) -> int:
 
 def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
     variants = _Variants(function, is_ours)
-    key = id(variants)
-    _REGISTRY[key] = variants
 
     # The types of a call's arguments say which are symbolic. Looking that up beats testing each.
     masks: dict[tuple[Any, ...], tuple[list[bool], list[bool]]] = {}
@@ -168,7 +162,7 @@ def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
     @functools.wraps(function)
     def fused(*lists: Any, **scalars: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return _run_compiled(key, function, *_split(lists, scalars))
+            return _run_compiled(variants, function, *_split(lists, scalars))
         given = (*lists, *scalars.values())
         kinds = (*map(type, given), *scalars)
         mask = masks.get(kinds)

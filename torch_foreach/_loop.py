@@ -9,20 +9,21 @@ from torch import Tensor
 from . import _reference
 from ._arguments import entry_count
 from ._graph import NUMBERS, Graph, Node
-from ._private_torch import has_values, in_forward_mode, in_func_transform
+from ._private_torch import has_values, in_forward_mode, in_func_transform, is_fake
 from ._table import OPS
 
 # The plain functions behind graphs that came from @fuse. Only they know how writes and reads were
 # interleaved, which matters when one entry's tensors share memory.
 ORIGINALS: dict[Graph, Callable[[list[Any]], list[Tensor]]] = {}
 
-_STAND_INS = {torch.bool: True, torch.int64: 1, torch.int32: 1}
+_STAND_INS: dict[Any, Any] = {torch.bool: True, torch.int64: 1, torch.int32: 1}
+_STAND_INS |= {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}
 
 
 def _number(value: Any) -> Any:
-    """A tensor's one value, or any of its kind where only dtypes and shapes are being worked out."""
+    """A tensor's one value, or any of its kind when only dtypes and shapes are wanted."""
     if not isinstance(value, Tensor):
-        return value
+        return _STAND_INS.get(type(value), value)
     return value.item() if has_values(value) else _STAND_INS.get(value.dtype, 1.0)
 
 
@@ -35,7 +36,7 @@ def _tensor(value: Any) -> Tensor:
 def entry_of(forms: str, values: Sequence[Any], entry: int) -> list[Any]:
     def pick(form: str, value: Any) -> Any:
         item = value[entry] if form in "LM" or (form in "TW" and value.dim() == 1) else value
-        return _number(item) if form == "W" else item
+        return _number(item) if form in "WNM" else item
 
     return [pick(form, value) for form, value in zip(forms, values, strict=True)]
 
@@ -100,7 +101,8 @@ def _evaluate_node(graph: Graph, node: Node, values: list[Any]) -> Any:
         case "like" if not isinstance(value, Tensor):
             return torch.full_like(other, value)
         case "like" if value.shape != other.shape:
-            return torch.broadcast_tensors(value.to(other.device, other.dtype), other)[0].clone()
+            shape = torch.broadcast_shapes(value.shape, other.shape)
+            return value.to(other.device, other.dtype).expand(shape).clone()
         case "like":
             return value.to(other.device, other.dtype)
         case "assign" if not torch.can_cast(_tensor(value).dtype, other.dtype):
@@ -159,6 +161,8 @@ def evaluate(graph: Graph, arguments: list[Any]) -> list[Tensor]:
 
 
 def run_entry(graph: Graph, arguments: list[Any], entry: int) -> list[Tensor]:
+    if not graph.returns and "out" not in map(graph.role, graph.writes) and any(map(is_fake, arguments)):
+        return []  # a tracer has nothing to learn from a call that only writes
     try:
         if graph in ORIGINALS and all(has_values(x) for x in arguments if isinstance(x, Tensor)):
             return ORIGINALS[graph](arguments)

@@ -1,6 +1,7 @@
 """Every private PyTorch name that the package uses, so that a new torch breaks one file only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -42,8 +43,21 @@ def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_fake(value: Any) -> bool:
+    return isinstance(value, torch._subclasses.FakeTensor)
+
+
 def has_values(tensor: Tensor) -> bool:
-    return not tensor.is_meta and not isinstance(tensor, torch._subclasses.FakeTensor)
+    return not tensor.is_meta and not is_fake(tensor)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Within it, ops on plain tensors really run, whatever fake or tracing modes are active."""
+    keys = torch._C.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView)
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    with torch._C._ForceDispatchKeyGuard(keys, excluded), torch._C.DisableTorchFunction():
+        yield
 
 
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._private_torch import untraced
 from ._table import OPS, REDUCTION
 
 
@@ -177,14 +178,18 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
 }
 
 
+def _on_numbers(name: str, first: Any, *rest: Any) -> Any:
+    """Numbers alone keep their full width, and give a number, even while a tracer is at work."""
+    kinds = map(type, (first, *rest)[: 1 if name == "where" else OPS[name].operands])
+    with untraced():
+        wide = torch.tensor(first, dtype=torch.float64 if float in kinds else None, device="cpu")
+        return elementwise(name, wide, *rest).item()
+
+
 def elementwise(name: str, *inputs: Any) -> Tensor:
     operands = inputs[: OPS[name].operands]
     if not any(isinstance(x, Tensor) for x in operands):
-        # Numbers alone keep their full width, and give a number.
-        wide = torch.tensor(inputs[0], dtype=torch.float64 if type(inputs[0]) is float else None)
-        if type(inputs[0]) is not float and name != "where" and float in map(type, operands):
-            wide = wide.double()
-        return elementwise(name, wide, *inputs[1:]).item()  # type: ignore[return-value]
+        return _on_numbers(name, *inputs)
     if not isinstance(inputs[0], Tensor) and name not in ("pow", "add", "sub", "mul", "div"):
         like = next(x for x in operands if isinstance(x, Tensor))
         dtype = torch.bool if name == "where" else torch.result_type(like, inputs[0])

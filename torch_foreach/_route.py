@@ -29,7 +29,7 @@ def as_outputs(result: Any, count: int) -> Outputs:
     return [result] if count == 1 else list(result or ())
 
 
-def varies(value: Any) -> bool:
+def _varies(value: Any) -> bool:
     """Whether this is a float that Dynamo has seen change between calls."""
     if not torch.compiler.is_dynamo_compiling() or not isinstance(value, float):
         return False
@@ -38,14 +38,25 @@ def varies(value: Any) -> bool:
     return not has_static_value(value)
 
 
+def fixed(value: Any) -> Any:
+    """The value as a constant, on which Dynamo then guards."""
+    if not torch.compiler.is_dynamo_compiling():
+        return value
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if isinstance(value, (tuple, list)):
+        return tuple([fixed(item) for item in value])
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
 def traceable(values: Sequence[Any]) -> tuple[str, list[Any]]:
     """Forms and values, with changing floats as tensors: as numbers, each value would recompile."""
     forms, result = "", []
     for value in values:
         form = form_of(value)
-        if form == "M" and any([varies(number) for number in value]):
+        if form == "M" and any([_varies(number) for number in value]):
             form, value = "W", torch.stack([_held(number) for number in value])
-        elif varies(value):
+        elif _varies(value):
             form, value = "W", _held(value)
         forms += form
         result.append(value)

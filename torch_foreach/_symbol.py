@@ -231,6 +231,11 @@ def count(x: Symbol) -> Symbol:
     return apply("sum", integers.like(1))
 
 
+def _frexp(x: Symbol) -> Any:
+    parts: Any = apply("frexp", x), apply("frexp_exponent", x)
+    return torch.return_types.frexp(parts)
+
+
 def _filled(x: Symbol, fill_value: Any, dtype: Any = None) -> Symbol:
     return (x if dtype is None else x.to(dtype, copy=True)).like(fill_value)
 
@@ -271,7 +276,7 @@ _CALLS |= {
     "var": _variance,
     "std": lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
     "numel": count,
-    "frexp": lambda x: torch.return_types.frexp((apply("frexp", x), apply("frexp_exponent", x))),
+    "frexp": _frexp,
     "rsub": lambda x, other, *, alpha=1: apply("sub", other, x, alpha),
     "clone": lambda x: Symbol(x.builder, x.node),
     "contiguous": lambda x: x.to(x),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._fuse import fuse
 from ._base import Group, Params
-from ._common import BuiltIn, Scalar, decayed
+from ._common import BuiltIn, Counter, Scalar, decayed
 from ._options import checked
 
 
@@ -19,7 +19,7 @@ def adam(
     exp_avg_sq: Tensor,
     max_exp_avg_sq: Tensor | None,
     *,
-    step: Tensor,
+    step: Counter,
     lr: float,
     beta1: float,
     beta2: float,
@@ -105,7 +105,7 @@ def adamax(
     exp_avg: Tensor,
     exp_inf: Tensor,
     *,
-    step: Tensor,
+    step: Counter,
     lr: float,
     beta1: float,
     beta2: float,
@@ -148,8 +148,8 @@ def nadam(
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
     *,
-    step: Tensor,
-    mu_product: Tensor,
+    step: Counter,
+    mu_product: Counter,
     lr: float,
     beta1: float,
     beta2: float,
@@ -205,7 +205,7 @@ def radam(
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
     *,
-    step: Tensor,
+    step: Counter,
     lr: float,
     beta1: float,
     beta2: float,
@@ -216,7 +216,7 @@ def radam(
     grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
     exp_avg.lerp_(grad, 1 - beta1)
     exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-    limit = 2 / (1 - beta2) - 1
+    limit: Any = 2 / (1 - beta2) - 1
     rho = limit - 2 * step * beta2**step / (1 - beta2**step)
     adapts = rho > 5
     # The branch that is not taken must stay finite, or its gradient would be NaN.

@@ -139,9 +139,8 @@ class FusedOptimizer(Optimizer):
             stepped = self._update(added)
         finally:
             set_grad_enabled(was_enabled)
-            for param, key in (
-                () if stepped else added
-            ):  # a step that did not happen leaves no trace
+            # A step that did not happen leaves no trace.
+            for param, key in () if stepped else added:
                 del self.state[param][key]
                 if not self.state[param]:
                     del self.state[param]
@@ -213,7 +212,7 @@ class FusedOptimizer(Optimizer):
         )
 
     def _collect(self, group: Group, keys: tuple[str, ...], added: list[Any]) -> tuple[Any, Any]:
-        """`native.collect` for the rare cases: new or old-style state, complex or sparse tensors."""
+        """`native.collect` for rare cases: new or old-style state, complex or sparse tensors."""
         rows, first = [], []
         for index, param in enumerate(group["params"]):
             grad = param.grad
@@ -226,7 +225,7 @@ class FusedOptimizer(Optimizer):
                         f"and {type(self).__name__} does not support sparse gradients"
                     )
                 grad = grad.to_dense()
-            state = self.state[param]
+            state = self.state[param] if keys else {}
             missing = [key for key in keys if state.get(key) is None]
             for key in keys:
                 if key in missing:

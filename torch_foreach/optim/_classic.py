@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._fuse import fuse
 from ._base import Group, Params
-from ._common import BuiltIn, Scalar, decayed, is_off
+from ._common import BuiltIn, Counter, Scalar, decayed, is_off
 from ._options import checked
 
 
@@ -66,9 +66,9 @@ def asgd(
     grad: Tensor,
     ax: Tensor,
     *,
-    step: Tensor,
-    eta: Tensor,
-    mu: Tensor,
+    step: Counter,
+    eta: Counter,
+    mu: Counter,
     lr: float,
     lambd: float,
     alpha: float,
@@ -121,7 +121,7 @@ def adagrad(
     grad: Tensor,
     sum: Tensor,
     *,
-    step: Tensor,
+    step: Counter,
     lr: float,
     lr_decay: float,
     eps: float,
@@ -155,9 +155,8 @@ class Adagrad(BuiltIn):
         **common: Any,
     ) -> None:
         super().__init__(params, checked(locals()), **common)
-        for (
-            group
-        ) in self.param_groups:  # now, as in PyTorch, so that it can be shared before a step
+        # The state is made now, as in PyTorch, so that it can be shared before a step.
+        for group in self.param_groups:
             for param in group["params"]:
                 keys = self.state_keys(group)
                 self.state[param] = {key: self.initial_state(key, param, group) for key in keys}
@@ -182,7 +181,7 @@ def adadelta(
     square_avg: Tensor,
     acc_delta: Tensor,
     *,
-    step: Tensor,
+    step: Counter,
     lr: float,
     rho: float,
     eps: float,
@@ -226,7 +225,7 @@ def rmsprop(
     momentum_buffer: Tensor | None,
     grad_avg: Tensor | None,
     *,
-    step: Tensor,
+    step: Counter,
     lr: float,
     alpha: float,
     eps: float,
@@ -280,7 +279,7 @@ def rprop(
     prev: Tensor,
     step_size: Tensor,
     *,
-    step: Tensor,
+    step: Counter,
     shrink: float,
     grow: float,
     smallest: float,

@@ -7,6 +7,7 @@ from torch import Tensor
 from ._base import FusedOptimizer, Group
 
 Scalar = float | Tensor
+Counter = Any  # scalar state: a 0-d tensor, which PyTorch also takes where it asks for a number
 
 
 def is_off(value: Scalar) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._api import FUNCTIONS
 from .._fuse import fuse
 from ._base import Group, Params
-from ._common import BuiltIn, Scalar, decayed
+from ._common import BuiltIn, Counter, Scalar, decayed
 from ._options import checked
 
 
@@ -60,7 +60,7 @@ def lamb(
     exp_avg: Tensor,
     exp_avg_sq: Tensor,
     *,
-    step: Tensor,
+    step: Counter,
     lr: float,
     beta1: float,
     beta2: float,
@@ -110,9 +110,9 @@ def schedule_free(
     z: Tensor,
     exp_avg_sq: Tensor,
     *,
-    step: Tensor,
-    weight_sum: Tensor,
-    lr_max: Tensor,
+    step: Counter,
+    weight_sum: Counter,
+    lr_max: Counter,
     lr: float,
     beta1: float,
     beta2: float,
@@ -137,7 +137,8 @@ class AdamWScheduleFree(BuiltIn):
     """AdamW that averages its iterates, and so needs no schedule (Defazio et al., 2024).
 
     While training, the parameters are `y = (1 - beta1) * z + beta1 * x`, where `z` takes the steps
-    and `x` is its weighted average. `eval()` puts `x` there, to evaluate or save; `train()` goes back.
+    and `x` is its weighted average. `eval()` puts `x` there, to evaluate or save, and `train()`
+    goes back.
     """
 
     rule = schedule_free

@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
 
 def merged(batches: list[Batch]) -> list[Batch]:
-    """Joins the batches that run the same program, with scalars for each entry where they differ."""
+    """Joins batches that run the same program, with scalars for each entry where they differ."""
     alike: dict[Any, list[Batch]] = {}
     for batch in batches:
         variant = [

@@ -1,0 +1,70 @@
+"""PyTorch's own foreach samples and schemas, as an outside check."""
+
+import pytest
+import torch
+from torch.testing._internal import common_methods_invocations as invocations
+
+import torch_foreach as fe
+
+INFOS = [info for name in dir(invocations) if name.startswith("foreach_") and name.endswith("_op_db") for info in getattr(invocations, name)]
+SCHEMAS = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("aten::_foreach_")]
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.uint8, torch.bool, torch.complex64]
+
+
+def test_every_aten_overload_is_ours_too():
+    def outline(schema):
+        return [(a.name, str(a.type), a.has_default_value(), a.is_write) for a in schema.arguments]
+
+    assert len(SCHEMAS) > 200
+    for schema in SCHEMAS:
+        name = schema.name.removeprefix("aten::_foreach_")
+        assert name in fe.__all__
+        ours = outline(getattr(getattr(torch.ops.foreach, name), schema.overload_name or "default")._schema)
+        # Ours may have more arguments, if they have defaults.
+        assert [a for a in ours if a in outline(schema) or not a[2]] == outline(schema), schema
+
+
+def copied(value):
+    if isinstance(value, (list, tuple)):
+        return [copied(item) for item in value]
+    return value.clone() if torch.is_tensor(value) else value
+
+
+def calls(info, dtype):
+    for noncontiguous in (False, True):
+        sizes = {} if info.name == "_foreach_mm" else {"num_input_tensors": [3]}
+        for sample in info.sample_inputs("cpu", dtype, noncontiguous=noncontiguous, **sizes):
+            ignored = ("zero_size", "disable_fastpath")
+            yield [sample.input, *sample.args], {k: v for k, v in sample.kwargs.items() if k not in ignored}
+
+
+def outcome(function, arguments, keywords):
+    arguments = copied(arguments)
+    try:
+        result = function(*arguments, **keywords)
+    except (RuntimeError, TypeError) as error:
+        return error
+    return list(arguments[0] if function.__name__.endswith("_") else result)
+
+
+def assert_matches(actual, expected):
+    # PyTorch rounds scalars and intermediates to bfloat16, and we do not: see test_elementwise.py.
+    coarse = any(y.dtype == torch.bfloat16 for y in expected)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **({"rtol": 0.05, "atol": 0.5} if coarse else {}))
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.name)
+def test_samples(info):
+    compared = 0
+    for name in (name for name in (info.name, info.name + "_") if hasattr(torch, name)):
+        for dtype in DTYPES:
+            for arguments, keywords in calls(info, dtype):
+                expected = outcome(getattr(torch, name), arguments, keywords)
+                if isinstance(expected, Exception):
+                    continue
+                actual = outcome(getattr(fe, name.removeprefix("_foreach_")), arguments, keywords)
+                assert not isinstance(actual, Exception), (name, dtype, actual)
+                assert_matches(actual, expected)
+                compared += 1
+    assert compared
