@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _autograd, _cuda
+from . import _autograd, _cuda, _distributed
 from ._api import FUNCTIONS
 from ._arguments import entry_count, select
 from ._graph import Builder, Graph, load
@@ -52,8 +52,11 @@ def hand_over(
     graph = load(text)
     if graph.writes:
         values = with_scalars_read(graph, forms, values)
-        for entry in entries:
-            _rehearse(graph, entry_of(forms, values, entry), entry)
+    # This comes before any device's backend, which then gets the local shards in a call of its own.
+    if distributed := _distributed.backend_for(forms, values):
+        return distributed.hand_over(graph, forms, values, entries)
+    for entry in entries if graph.writes else ():
+        _rehearse(graph, entry_of(forms, values, entry), entry)
     return lambda first, last: _run_elsewhere(graph, forms, values, entries[first:last])
 
 
@@ -98,7 +101,8 @@ def _ungathered(graph: Graph) -> Graph:
 def gather(text: str, forms: str, values: list[Any]) -> Outputs:
     """A stack or a total in two steps, for when the engine cannot do it in one."""
     graph = load(text)
-    for backend in _BACKENDS:
+    distributed = _distributed.backend_for(forms, values)
+    for backend in [distributed] if distributed else _BACKENDS:
         if (gathered := backend.gather(graph, forms, values)) is not None:
             return [[gathered]]
     reduction = graph.nodes[graph.returns[0]]
@@ -110,7 +114,10 @@ def gather(text: str, forms: str, values: list[Any]) -> Outputs:
     (results,) = run(_ungathered(graph), forms, values)
     if not results:
         return [[torch.zeros(0 if "stack" in graph.attributes else ())]]
-    stacked = torch.stack([result.to(results[0].device) for result in results])
+    if distributed:
+        stacked = distributed.stack(results)
+    else:
+        stacked = torch.stack([result.to(results[0].device) for result in results])
     if "stack" in graph.attributes:
         return [[stacked]]
     if reduction.head == "norm" and not (forms[1] == "N" and values[1] == 0):

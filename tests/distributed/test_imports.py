@@ -1,0 +1,30 @@
+"""Using DTensors must cost nothing to those who do not, and work in any order of imports."""
+
+import subprocess
+import sys
+
+from support import each
+
+SCRIPT = """
+import sys
+import torch
+{imports}
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, ones
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+x = ones(4, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)])
+print(torch.ops.foreach.neg([x])[0].to_local().tolist())
+"""
+ORDERS = {
+    "ours first": "import torch_foreach; assert 'torch.distributed.tensor' not in sys.modules",
+    "theirs first": "import torch.distributed.tensor, torch_foreach",
+}
+
+
+@each("order", ORDERS)
+def test_operators_take_dtensors_whichever_is_imported_first(order):
+    script = SCRIPT.format(imports=ORDERS[order])
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "[-1.0, -1.0]\n", result.stderr
