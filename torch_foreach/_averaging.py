@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _distributed
 from ._api import FUNCTIONS
 from ._arguments import keyed, normalise
 from ._fuse import kernel
@@ -39,6 +40,7 @@ class EMA:
         if not 0 <= decay <= 1:
             raise ValueError(f"foreach.EMA: decay must be between 0 and 1, and is {decay}")
         self.decay = decay
+        self._fsdp_modules = _distributed.fsdp_modules(model)
         # Places, not tensors: `model.to()` replaces buffers. The averaged ones come first.
         found: dict[int, tuple[str, dict[str, Any], str]] = {}
         for prefix, module in model.named_modules():
@@ -56,6 +58,8 @@ class EMA:
         ]
 
     def _values(self) -> list[Tensor]:
+        for module in self._fsdp_modules:
+            module.reshard()  # a forward pass can leave gathered copies in the parameters' places
         return [table[name] for table, name in self._places]
 
     def update(self) -> None:
