@@ -1,5 +1,6 @@
 """Workloads, interleaved timing, and the memory limit."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,11 +72,11 @@ class Result:
         return not self.target or self.speedup >= float(self.target.removesuffix("x"))
 
 
-def interleaved(contenders: Contenders, rounds: int = 9, batch: float = 0.02) -> dict[str, float]:
+def interleaved(contenders: Contenders, rounds: int = 9, batch: float = 0.02, within: dict[str, Any] | None = None) -> dict[str, float]:
     """The median seconds for a call. Contenders take turns, so that drift hits all alike.
 
     A turn starts with a call that is not timed, so each finds its own data in the cache, as it
-    would in a loop of its own.
+    would in a loop of its own. `within` has a context for the turns of any that needs one.
     """
 
     def seconds(function: Callable[[], object], calls: int) -> float:
@@ -91,9 +93,10 @@ def interleaved(contenders: Contenders, rounds: int = 9, batch: float = 0.02) ->
     try:
         for _ in range(rounds):
             for name, function in contenders.items():
-                if once[name] < batch:
-                    function()
-                samples[name].append(seconds(function, math.ceil(batch / once[name])))
+                with (within or {}).get(name, contextlib.nullcontext)():
+                    if once[name] < batch:
+                        function()
+                    samples[name].append(seconds(function, math.ceil(batch / once[name])))
     finally:
         gc.enable()
     return {name: statistics.median(values) for name, values in samples.items()}

@@ -1,6 +1,6 @@
 """Writes the type stubs and the op reference from the op table. tests/test_docs.py checks them."""
 
-from itertools import groupby
+import inspect
 from pathlib import Path
 
 import torch_foreach as fe
@@ -54,6 +54,13 @@ OPTION_TYPES = {
 
 FAMILIES = {"Entry": "Each entry reduced", "Total": "Whole list reduced"}
 
+WRITTEN_BY_HAND = {
+    "Creation": "zeros ones full eye empty_like zeros_like ones_like full_like",
+    "Movement": "cast flatten unflatten flip pad take",
+    "Random": "uniform_ normal_ dropout dropout_",
+    "Rows": "softmax rms_norm mm",
+}
+
 REFERENCE_HEAD = """\
 # Op reference
 
@@ -61,7 +68,9 @@ REFERENCE_HEAD = """\
 
 Every elementwise op has three forms: `op(...)` returns a tuple, `op_(...)` writes to `self`, and
 `op(..., out=list)` writes to `out`. An operand after the first is a list or a scalar.
-[The list API](api.md) has the rules that all ops share, and `cast`.
+[The list API](api.md) has the rules that all ops share.
+
+The functions of the last four families take `out=` too, except for the `_like` and in-place ones.
 
 "Takes" is the kind of dtype that the operands may promote to: **f**loat, **i**nteger or **b**ool.
 "Accuracy" is the bound in float32 and float64; [Numerics](numerics.md) explains it.
@@ -112,7 +121,7 @@ def stub() -> str:
     generated = {function_name(op, v) for op in PUBLIC for v in (FUNCTIONAL, IN_PLACE)}
     homes = {"optim": "", "EMA": "_averaging", "FuseError": "_symbol"}
     imports = sorted(
-        f"from .{homes[name] if name in homes else getattr(fe, name).__module__.split('.')[1]} "
+        f"from .{homes[name] if name in homes else getattr(fe, name).__module__.partition('.')[2]} "
         f"import {name} as {name}"
         for name in fe.__all__
         if name not in generated
@@ -121,29 +130,36 @@ def stub() -> str:
     return STUB_HEAD.format(imports="\n".join(imports)) + "\n" + "\n".join(lines) + "\n"
 
 
+def table_row(op: Op) -> str:
+    items = [
+        item.removesuffix("=None") if item[:-5] in aliases(op).values() and op.name != "clamp" else item
+        for item in parameters(op, FUNCTIONAL)
+        if item.partition("=")[0] not in ("out", *aliases(op))
+    ]
+    call = f"{op.name}({', '.join(items).removesuffix(', *')})"
+    kinds = " ".join(k for k, bit in zip("fib", (FLOATS, INTEGERS, BOOLS), strict=True) if op.domain & bit)
+    columns = ("", "") if op.kind == COMPOSED else (kinds, accuracy_text(op.accuracy))
+    summary = op.summary.replace("|", "\\|").replace("*", "\\*")
+    return f"| `{call}` | {summary} | {' | '.join(columns)} |"
+
+
+def function_row(name: str) -> str:
+    """For a function that is written by hand: its signature, and its docstring up to any example."""
+    full = inspect.signature(getattr(fe, name))
+    bare = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "out"]
+    summary = inspect.getdoc(getattr(fe, name)).partition(">>>")[0]
+    return f"| `{name}{inspect.Signature(bare)}` | {' '.join(summary.split())} | | |"
+
+
 def reference() -> str:
+    rows: dict[str, list[str]] = {}
+    for op in PUBLIC:
+        rows.setdefault(FAMILIES.get(op.family, op.family), []).append(table_row(op))
+    for family, names in WRITTEN_BY_HAND.items():
+        rows.setdefault(family, []).extend(map(function_row, names.split()))
     lines = [REFERENCE_HEAD]
-    for family, ops in groupby(PUBLIC, lambda op: op.family):
-        lines += [f"## {FAMILIES.get(family, family)}", ""]
-        lines += ["| Op | Result | Takes | Accuracy |", "|---|---|---|---|"]
-        for op in ops:
-            items = [
-                item.removesuffix("=None")
-                if item[:-5] in aliases(op).values() and op.name != "clamp"
-                else item
-                for item in parameters(op, FUNCTIONAL)
-                if item.partition("=")[0] not in ("out", *aliases(op))
-            ]
-            call = f"{op.name}({', '.join(items).removesuffix(', *')})"
-            kinds = " ".join(
-                k
-                for k, bit in zip("fib", (FLOATS, INTEGERS, BOOLS), strict=True)
-                if op.domain & bit
-            )
-            columns = ("", "") if op.kind == COMPOSED else (kinds, accuracy_text(op.accuracy))
-            summary = op.summary.replace("|", "\\|").replace("*", "\\*")
-            lines.append(f"| `{call}` | {summary} | {' | '.join(columns)} |")
-        lines.append("")
+    for family, table in rows.items():
+        lines += [f"## {family}", "", "| Op | Result | Takes | Accuracy |", "|---|---|---|---|", *table, ""]
     return "\n".join(lines)
 
 

@@ -1,6 +1,7 @@
 """Maths over a whole list of tensors, in one parallel pass, at the speed of memory."""
 
 from . import _host, optim
+from ._accelerate import accelerate
 from ._api import FUNCTIONS as _FUNCTIONS
 from ._averaging import EMA, average
 from ._cast import cast
@@ -8,6 +9,10 @@ from ._clip import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get
 from ._explain import explain
 from ._fuse import fuse
 from ._native import native as _native
+from ._random import dropout, dropout_, normal_, uniform_
+from ._routines.creation import empty_like, eye, full, full_like, ones, ones_like, zeros, zeros_like
+from ._routines.movement import flatten, flip, pad, take, unflatten
+from ._routines.rows import mm, rms_norm, softmax
 from ._symbol import FuseError
 
 __version__ = "0.1.0"
@@ -23,6 +28,27 @@ __all__ = [
     "fuse",
     "get_total_norm",
     "optim",
+    "zeros",
+    "ones",
+    "full",
+    "eye",
+    "empty_like",
+    "zeros_like",
+    "ones_like",
+    "full_like",
+    "flatten",
+    "unflatten",
+    "flip",
+    "pad",
+    "take",
+    "uniform_",
+    "normal_",
+    "dropout",
+    "dropout_",
+    "softmax",
+    "rms_norm",
+    "mm",
+    "accelerate",
     *_FUNCTIONS,
 ]
 

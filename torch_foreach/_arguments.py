@@ -1,6 +1,7 @@
 """Turns whatever a caller passes into the five forms of argument that the engine takes."""
 
 import numbers
+import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -102,6 +103,26 @@ def normalise(
             wanted = "a scalar" if is_scalar else "an iterable of tensors"
             raise TypeError(f"{label} must be {wanted}, not {type(value).__name__}")
     return keys, normal
+
+
+def tensor_lists(
+    name: str, names: Sequence[str], values: Sequence[Any]
+) -> tuple[list[Any] | None, list[Any]]:
+    """`normalise` for arguments that can only be lists of tensors."""
+    keys, lists = normalise(name, names, [False] * len(values), values)
+    for field, value in zip(names, lists, strict=True):
+        if form_of(value) != "L":
+            found = "one tensor" if isinstance(value, Tensor) else "numbers"
+            raise TypeError(f"foreach.{name}: {field} must be a list of tensors, not {found}")
+    return keys, lists
+
+
+def integers(name: str, field: str, value: Any) -> tuple[int, ...]:
+    """An option that is an int or a sequence of them."""
+    items = value if isinstance(value, (list, tuple, range)) else [value]
+    if not all([hasattr(item, "__index__") or isinstance(item, int) for item in items]):
+        raise TypeError(f"foreach.{name}: {field} must hold ints, and is {value!r}")
+    return tuple([item if isinstance(item, int) else operator.index(item) for item in items])
 
 
 def keyed(keys: list[Any] | None, entries: Any) -> Any:

@@ -5,10 +5,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ._api import FUNCTIONS
-from ._arguments import keyed, normalise
+from ._arguments import keyed, tensor_lists
 from ._fuse import kernel
-from ._symbol import Symbol, apply
+from ._library import define_composite, write_out
+from ._random import draw_seed, noise
+from ._symbol import apply
 
 FLOAT4 = torch.float4_e2m1fn_x2
 
@@ -28,14 +29,10 @@ def _format(dtype: Any) -> _Format:
     return _Format(info.eps, info.smallest_normal * info.eps, info.max)
 
 
-def _noise(x: Symbol, key: Any) -> Symbol:
-    return Symbol(x.builder, x.builder.add("noise", key.node, x.peek()))
-
-
 def _to_grid(x: Any, target: _Format, rounding: str, key: Any) -> Any:
     """A value of the target format, still in x's own dtype."""
     if rounding == "stochastic":
-        return apply("round_stochastic", x, _noise(x, key), target.epsilon, target.smallest)
+        return apply("round_stochastic", x, noise(x, key), target.epsilon, target.smallest)
     gap = apply("spacing", x, target.epsilon, target.smallest)
     if rounding == "nearest":
         return (x / gap).round() * gap
@@ -131,9 +128,7 @@ def cast(
         raise ValueError(f"foreach.cast: rounding cannot be {rounding!r}")
     if saturate not in (False, True, "symmetric"):
         raise ValueError(f"foreach.cast: saturate cannot be {saturate!r}")
-    keys, (tensors,) = normalise("cast", ["self"], [False], [self])
-    if not isinstance(tensors, list) or not all([isinstance(x, Tensor) for x in tensors]):
-        raise TypeError("foreach.cast: self must be a list of tensors")
+    keys, (tensors,) = tensor_lists("cast", ["self"], [self])
     for entry, x in enumerate(tensors):
         if dtype == FLOAT4 and x.dtype != FLOAT4 and (x.dim() == 0 or x.shape[-1] % 2):
             raise RuntimeError(
@@ -141,11 +136,7 @@ def cast(
                 "along the last dimension"
             )
 
-    seed = (
-        torch.randint(2**62, (), generator=generator, device="cpu")
-        if rounding == "stochastic"
-        else 0
-    )
+    seed = draw_seed(generator) if rounding == "stochastic" else 0
     kinds = [
         "packed" if x.dtype == FLOAT4 else "float" if x.is_floating_point() else "" for x in tensors
     ]
@@ -167,14 +158,7 @@ def cast(
             results[entry] = result
     if out is None:
         return keyed(keys, tuple(results))
-    return FUNCTIONS["clone"](keyed(keys, results), out=out)
-
-
-_LIBRARY = torch.library.Library("foreach", "FRAGMENT")
-_LIBRARY.define(
-    'cast(Tensor[] self, ScalarType dtype, str rounding="nearest", bool saturate=False, *, '
-    "bool symmetric=False, bool tf32=False) -> Tensor[]"
-)
+    return write_out("cast", keyed(keys, results), out)
 
 
 def _registered_cast(
@@ -191,4 +175,8 @@ def _registered_cast(
     )
 
 
-_LIBRARY.impl("cast", _registered_cast, "CompositeImplicitAutograd")
+define_composite(
+    'cast(Tensor[] self, ScalarType dtype, str rounding="nearest", bool saturate=False, *, '
+    "bool symmetric=False, bool tf32=False) -> Tensor[]",
+    _registered_cast,
+)

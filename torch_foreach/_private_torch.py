@@ -60,6 +60,9 @@ def untraced() -> Iterator[None]:
         yield
 
 
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
 def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers. They outlive `module.to()`."""
     return [module._parameters, module._buffers]

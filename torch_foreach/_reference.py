@@ -121,7 +121,7 @@ def _accurately(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return reduce
 
 
-# Rows that are not here are the function of the same name in `torch`.
+# Rows that are not here are the function of the same name in `torch`, or in `F`.
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha: torch.add(a, b, alpha=alpha),
     "sub": lambda a, b, alpha: torch.sub(a, b, alpha=alpha),
@@ -141,12 +141,8 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "frexp": lambda x: torch.frexp(x).mantissa,
     "frexp_exponent": lambda x: torch.frexp(x).exponent,
     "round_away": _round_away,
-    "silu": F.silu,
-    "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "gelu_sigmoid": lambda x: x * torch.sigmoid(1.702 * x),
-    "mish": F.mish,
-    "softplus": F.softplus,
     "silu_dx": lambda x: _gated_dx(x, x),
     "gelu_dx": lambda x: torch.special.ndtr(x) + x * torch.exp(-x * x / 2) / math.sqrt(2 * math.pi),
     "gelu_dx_tanh": lambda x: _gated_dx(_cubic(x, 0.044715), _cubic(x, 3 * 0.044715)),
@@ -194,7 +190,7 @@ def elementwise(name: str, *inputs: Any) -> Tensor:
         like = next(x for x in operands if isinstance(x, Tensor))
         dtype = torch.bool if name == "where" else torch.result_type(like, inputs[0])
         inputs = (like.new_full((), inputs[0], dtype=dtype), *inputs[1:])
-    return (_SPECIAL.get(name) or getattr(torch, name))(*inputs)
+    return (_SPECIAL.get(name) or getattr(torch, name, None) or getattr(F, name))(*inputs)
 
 
 def in_place(name: str, target: Tensor, *rest: Any) -> bool:

@@ -17,6 +17,9 @@ inline constexpr int64_t kBlock = 32;
 
 // A scalar input is one vector of copies of its value, of the widest vector size.
 inline constexpr int kCellBytes = 64;
+struct alignas(kCellBytes) Cell {
+  char bytes[kCellBytes];
+};
 
 inline constexpr int kMaxInputs = 16;
 
@@ -78,6 +81,35 @@ struct RecipeKernels {
   Kernel bfloat16 = nullptr;
 };
 
+// Rows and columns of elements. Both strides are in bytes, and may be zero or negative.
+struct Plane {
+  char* data;
+  int64_t step;   // to the next column
+  int64_t pitch;  // to the next row
+};
+
+// Kernels that move elements of one size.
+struct Movers {
+  void (*copy)(Plane to, Plane from, int64_t columns, int64_t rows) = nullptr;
+  // Returns false, having read nothing out of bounds, if an index is outside [-size, size).
+  bool (*take)(char* to, const char* from, int64_t size, const int64_t* indices,
+               int64_t count) = nullptr;
+};
+
+// Lines of elements in a buffer, whose pitch is a multiple of kBlock elements.
+struct Lines {
+  char* data;
+  int64_t length;
+  int64_t count;
+  int64_t pitch;
+  bool across;          // each line is a column of the buffer, not a row
+  const char* weights;  // one for each element of a line, or null
+  double epsilon;
+};
+
+// Normalises each line in place. Indexed by compute type.
+using LineKernels = void (*[2])(const Lines&);
+
 inline constexpr int kMaxOps = 192, kMaxRecipes = 32;
 
 struct KernelLibrary {
@@ -86,6 +118,9 @@ struct KernelLibrary {
   Kernel convert[kDTypes][kDTypes] = {};  // [from][to]: equal types, or either a compute type
   Kernel noise = nullptr;                 // uniform float32 in [0, 1), from a key and a position
   Kernel dither_bfloat16 = nullptr;       // rounds float32 stochastically, with such noise
+  Movers movers[9];                       // by element size
+  LineKernels softmax = {};
+  LineKernels rms_norm = {};
 };
 
 }  // namespace foreach

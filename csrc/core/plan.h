@@ -1,19 +1,24 @@
 // A plan: one row for each list entry, with everything that the executor needs and no tensors.
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <vector>
 
 #include "core/program.h"
 
 namespace foreach {
 
-// How the ports of a row are walked when they are not all one dense run. Innermost dimension first.
+// How the ports of a row are walked when they are not all one dense run. The innermost dimension
+// comes first, and there are at least two.
 struct Layout {
-  std::vector<int64_t> sizes;
-  std::vector<int64_t> strides;  // in bytes, [port][dimension]
-  std::vector<bool> dense;       // [port]: its elements follow each other in the walk's order
+  c10::SmallVector<int64_t, 4> sizes;
+  c10::SmallVector<int64_t, 12> strides;  // in bytes, [port][dimension]
+  uint64_t dense = 0;                     // bit p: port p's elements follow each other in the walk
+  bool transposes = false;                // a port's memory runs along the second dimension
 
   const int64_t* strides_of(int port) const { return strides.data() + port * sizes.size(); }
+  bool is_dense(int port) const { return dense >> port & 1; }
 };
 
 struct Row {

@@ -48,6 +48,7 @@ struct Pass {
   std::vector<Constant> constants;
   std::vector<Reduction> reductions;
   int buffers = 0;
+  bool copies = false;  // its one instruction moves a port to another of the same dtype
   int widest = 1;  // the largest element size in any slot
   int cost = 0;    // for each element, in the unit of kRowCost
 };
@@ -77,6 +78,7 @@ struct Program {
   std::vector<Word> cells;          // as they start: literals, and zeros
   bool reduces = false;
   bool divides_integers = false;
+  bool draws = false;      // it uses random numbers, which follow the order of the walk
   bool row_major = false;  // the result depends on each element's logical position
 };
 

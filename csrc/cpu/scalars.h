@@ -29,10 +29,7 @@ class ScalarRunner {
   }
 
  private:
-  struct alignas(kCellBytes) Vector {
-    char bytes[kCellBytes];
-  };
-  std::vector<Vector> vectors_;
+  std::vector<Cell> vectors_;
   std::vector<char*> slots_;
 };
 

@@ -5,20 +5,17 @@
 #include <cstring>
 #include <utility>
 
+#include "cpu/library.h"
 #include "cpu/strided.h"
 
 namespace foreach {
 namespace {
 
-constexpr int64_t kLine = 64;
-
-struct alignas(kLine) Line {
-  char bytes[kLine];
-};
+constexpr int64_t kLine = sizeof(Cell);
 
 // Memory that a thread keeps between calls. Its size depends on programs, never on tensors.
 char* scratch(size_t bytes) {
-  thread_local std::vector<Line> lines;
+  thread_local std::vector<Cell> lines;
   if (lines.size() * kLine < bytes) lines.resize(bytes / kLine + 1);
   return lines.data()->bytes;
 }
@@ -63,6 +60,8 @@ void TileRunner::run(char* const* data, const Layout* layout, int64_t begin, int
   for (size_t r = 0; r < pass_->reductions.size(); ++r) {
     partial_slots[r] = reinterpret_cast<char*>(partials + r);
   }
+  if (layout && pass_->copies) return copy(data, *layout, {begin, end - begin});
+  if (layout && layout->transposes) return run_panels(data, *layout, {begin, end - begin});
   if (!layout) {
     const int64_t whole = begin + (end - begin) / kBlock * kBlock;
     run_dense(data, std::exchange(begin, whole), whole);
@@ -97,10 +96,56 @@ void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
   }
 }
 
+void TileRunner::copy(char* const* data, const Layout& layout, Span span) const {
+  const int size = pass_->accesses[0].size;
+  const Instruction& ins = pass_->code[0];
+  const StridedPort to{layout, ins.out, data[ins.out], size},
+      from{layout, ins.in[0], data[ins.in[0]], size};
+  const auto move = kernels().movers[size].copy;
+  each_block(layout, span, [&](const Block& block) {
+    move(to.plane(block), from.plane(block), block.columns, block.rows);
+  });
+}
+
+// A tile along one port's memory would take one element from each cache line of another's. So
+// every port is packed into a square panel, which the pass then runs over as a dense entry.
+void TileRunner::run_panels(char* const* data, const Layout& layout, Span span) {
+  constexpr int64_t kSide = 64, kPanel = kSide * kSide;
+  thread_local std::vector<Cell> memory;
+  const size_t panel_lines = kPanel * pass_->widest / kLine;
+  memory.resize(std::max(memory.size(), program_->ports.size() * panel_lines));
+  char* panels[kMaxArguments];
+  for (const Pass::Access& access : pass_->accesses) {
+    panels[access.port] = memory[access.port * panel_lines].bytes;
+  }
+  each_block(layout, span, [&](const Block& block) {
+    const int64_t width = std::min(block.columns, kPanel / std::min(block.rows, kSide));
+    const int64_t height = kPanel / width;
+    for (int64_t top = 0; top < block.rows; top += height) {
+      for (int64_t left = 0; left < block.columns; left += width) {
+        const int64_t columns = std::min(width, block.columns - left);
+        const int64_t rows = std::min(height, block.rows - top);
+        const auto exchange = [&](bool loads) {
+          for (const auto [port, size, reads, writes] : pass_->accesses) {
+            if (!(loads ? reads : writes)) continue;
+            Plane tensor = StridedPort{layout, port, data[port], size}.plane(block);
+            tensor.data += top * tensor.pitch + left * tensor.step;
+            const Plane panel{panels[port], size, columns * size};
+            kernels().movers[size].copy(loads ? panel : tensor, loads ? tensor : panel, columns, rows);
+          }
+        };
+        exchange(true);
+        run_dense(panels, 0, (rows * columns + kBlock - 1) / kBlock * kBlock);
+        exchange(false);
+      }
+    }
+  });
+}
+
 void TileRunner::run_buffered(char* const* data, const Layout* layout, Span tile) {
   const bool whole = tile.count % kBlock == 0;  // see Note [Whole blocks]
   for (const auto [port, size, reads, writes] : pass_->accesses) {
-    const bool dense = !layout || layout->dense[port];
+    const bool dense = !layout || layout->is_dense(port);
     char* const in_place = data[port] + tile.start * size;
     slots_[port] = dense && whole ? in_place : port_buffer(port);
     if (!reads || (dense && whole)) continue;
@@ -113,7 +158,7 @@ void TileRunner::run_buffered(char* const* data, const Layout* layout, Span tile
   for (const Instruction& ins : pass_->code) ins.kernel(ins, slots_, tile);
   for (const auto [port, size, reads, writes] : pass_->accesses) {
     if (!writes || slots_[port] != port_buffer(port)) continue;
-    if (!layout || layout->dense[port]) {
+    if (!layout || layout->is_dense(port)) {
       std::memcpy(data[port] + tile.start * size, slots_[port], tile.count * size);
     } else {
       StridedPort{*layout, port, data[port], size}.scatter(tile, slots_[port]);

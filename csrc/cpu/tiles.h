@@ -21,6 +21,8 @@ class TileRunner {
 
  private:
   void run_dense(char* const* data, int64_t begin, int64_t end);
+  void copy(char* const* data, const Layout& layout, Span span) const;
+  void run_panels(char* const* data, const Layout& layout, Span span);
   void run_buffered(char* const* data, const Layout* layout, Span tile);
   char* port_buffer(int port) const { return port_buffers_ + port * buffer_bytes_; }
 

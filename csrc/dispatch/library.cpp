@@ -67,12 +67,11 @@ class BoxedKernel final : public c10::OperatorKernel {
       stack.emplace_back(at::Tensor(std::move(results[0][0])));
       return;
     }
-    c10::List<at::Tensor> list;
-    for (std::vector<at::TensorBase>& output : results) {
-      for (at::TensorBase& tensor : output) list.push_back(at::Tensor(std::move(tensor)));
-      if (overload_) stack.emplace_back(std::exchange(list, c10::List<at::Tensor>()));
+    // fused returns all of its outputs as one list.
+    for (; !overload_ && results.size() > 1; results.pop_back()) {
+      std::ranges::move(results.back(), std::back_inserter(results.end()[-2]));
     }
-    if (!overload_) stack.emplace_back(std::move(list));
+    for (std::vector<at::TensorBase>& output : results) stack.emplace_back(box(std::move(output)));
   }
 
   const Overload* overload_;

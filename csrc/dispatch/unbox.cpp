@@ -78,4 +78,11 @@ Call unbox_fused(bool writes, c10::ArrayRef<c10::IValue> values) {
   return call;
 }
 
+c10::List<at::Tensor> box(std::vector<at::TensorBase> tensors) {
+  c10::List<at::Tensor> list;
+  list.reserve(tensors.size());
+  for (at::TensorBase& tensor : tensors) list.push_back(at::Tensor(std::move(tensor)));
+  return list;
+}
+
 }  // namespace foreach

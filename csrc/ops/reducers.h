@@ -40,9 +40,7 @@ struct Tile {
   // Reduces `term` of every element with `join`, which serves vectors and scalars alike.
   T reduce(T start, auto term, auto join) const {
     const auto step = [&](V total, int64_t i) { return join(total, term(at(i))); };
-    const V lanes = fold(0, span.count, start, step, join);
-    for (int k = 0; k < simd::kLanes<V>; ++k) start = join(start, lanes[k]);
-    return start;
+    return simd::fold_lanes(fold(0, span.count, start, step, join), join);
   }
 
   // Note [Accurate sums]
@@ -60,9 +58,7 @@ struct Tile {
         lanes += run;
       }
     }
-    Wide total = 0;
-    for (int k = 0; k < simd::kLanes<decltype(lanes)>; ++k) total += lanes[k];
-    return total;
+    return simd::fold_lanes(lanes, std::plus{});
   }
 
   auto sum_of(auto term) const {

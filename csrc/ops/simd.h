@@ -4,6 +4,7 @@
 // for floats and integers alike, on every target.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -95,6 +96,16 @@ bool any(M mask) {
 #else
   const auto halves = std::bit_cast<Vec<uint64_t>>(mask);
   return halves[0] | halves[1];
+#endif
+}
+
+// The lanes of `a`, then `b`, at these positions.
+template <int... Position, class V>
+V shuffle(V a, V b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Position...);
+#else
+  return __builtin_shuffle(a, b, Mask<V>{Position...});
 #endif
 }
 
@@ -215,12 +226,25 @@ inline F64 half_as_double(F32 v, int half) {
 #endif
 }
 
+inline F32 from_doubles(F64 low, F64 high) {
+  using Half = Vec<float, kBytes / 2>;
+  return std::bit_cast<F32>(Halves{{__builtin_convertvector(low, Half), __builtin_convertvector(high, Half)}});
+}
+
 // Applies a float64 function to each half of float32 vectors, and rounds the results.
 F32 in_double(auto function, auto... inputs) {
-  const auto half = [&](int i) {
-    return __builtin_convertvector(function(half_as_double(inputs, i)...), Vec<float, kBytes / 2>);
-  };
-  return std::bit_cast<F32>(Halves{{half(0), half(1)}});
+  return from_doubles(function(half_as_double(inputs, 0)...), function(half_as_double(inputs, 1)...));
+}
+
+// Joins all lanes into one value, by halves. `join` serves vectors and scalars alike.
+template <class V>
+Lane<V> fold_lanes(V v, auto join) {
+  if constexpr (kLanes<V> == 2) {
+    return join(v[0], v[1]);
+  } else {
+    const auto [low, high] = std::bit_cast<std::array<Vec<Lane<V>, sizeof(V) / 2>, 2>>(v);
+    return fold_lanes(join(low, high), join);
+  }
 }
 
 }  // namespace foreach::simd

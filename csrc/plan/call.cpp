@@ -5,6 +5,8 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/forward_grad.h>
 
+#include <algorithm>
+
 #include "plan/errors.h"
 
 namespace foreach {
@@ -68,18 +70,22 @@ void check_arguments(Call& call) {
   }
 }
 
-bool needs_autograd(const Call& call) {
+bool needs_autograd(std::span<c10::TensorImpl* const> tensors) {
   const bool backward = c10::GradMode::is_enabled();
   const bool forward = torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
   if (!backward && !forward) return false;
-  for (int a : call.graph.used) {
-    for (c10::TensorImpl* tensor : call.arguments[a].tensors) {
-      if (!tensor->autograd_meta()) continue;
-      if (backward && tensor->requires_grad()) return true;
-      if (forward && at::Tensor(own(tensor))._fw_grad(0).defined()) return true;
-    }
+  for (c10::TensorImpl* tensor : tensors) {
+    if (!tensor->autograd_meta()) continue;
+    if (backward && tensor->requires_grad()) return true;
+    if (forward && at::Tensor(own(tensor))._fw_grad(0).defined()) return true;
   }
   return false;
+}
+
+bool needs_autograd(const Call& call) {
+  return std::ranges::any_of(call.graph.used, [&](int a) {
+    return !call.arguments[a].tensors.empty() && needs_autograd(call.arguments[a].tensors);
+  });
 }
 
 }  // namespace foreach

@@ -4,6 +4,8 @@
 #include <ATen/core/TensorBase.h>
 #include <c10/util/SmallVector.h>
 
+#include <span>
+
 #include "plan/graph.h"
 
 namespace foreach {
@@ -61,5 +63,6 @@ void check_arguments(Call& call);
 
 // Whether autograd, in either mode, must see the call.
 bool needs_autograd(const Call& call);
+bool needs_autograd(std::span<c10::TensorImpl* const> tensors);
 
 }  // namespace foreach

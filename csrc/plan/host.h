@@ -10,6 +10,9 @@
 
 namespace foreach {
 
+// Taking the GIL back can wait for a whole switch interval, which a short call must not risk.
+inline constexpr int64_t kElementsWorthUnlocking = 1 << 16;
+
 class Host {
  public:
   virtual ~Host() = default;

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "plan/dtypes.h"
 
@@ -25,10 +26,31 @@ void prefer_huge_pages([[maybe_unused]] const at::TensorBase& tensor) {
 #endif
 }
 
-// Zero along a dimension that the tensor is broadcast over. `dim` counts from the back, from 1.
-int64_t stride_from_back(const c10::TensorImpl& tensor, int64_t dim) {
-  const int64_t own = tensor.dim() - dim;
-  return own < 0 || tensor.sizes()[own] == 1 ? 0 : tensor.strides()[own] * tensor.itemsize();
+// The dimensions that are longer than 1, innermost first.
+c10::DimVector walk(c10::IntArrayRef sizes, const Strides& lead, WalkOrder order) {
+  c10::DimVector dims;
+  for (int64_t dim = std::ssize(sizes) - 1; dim >= 0; --dim) {
+    if (sizes[dim] != 1) dims.push_back(dim);
+  }
+  const auto rank = [&](int64_t dim) -> std::pair<bool, uint64_t> {
+    if (!(order.reduced >> dim % 64 & 1)) return {true, 0};
+    return {false, order.row_major ? 0 : lead.bytes[dim] - 1};  // a stride of zero goes last
+  };
+  // An insertion sort is stable, and allocates nothing.
+  for (auto dim = dims.begin(); dim != dims.end(); ++dim) {
+    std::rotate(std::ranges::upper_bound(dims.begin(), dim, rank(*dim), {}, rank), dim, dim + 1);
+  }
+  return dims;
+}
+
+// The place in `dims` along which a port's memory runs, for a port that strides along the first.
+std::optional<size_t> transposed_dim(std::span<const Strides> ports, const c10::DimVector& dims) {
+  for (const auto& [size, bytes] : ports) {
+    for (size_t d = 1; d < dims.size(); ++d) {
+      if (bytes[dims[d]] == size && std::abs(bytes[dims[0]]) > size) return d;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -68,55 +90,49 @@ at::TensorBase allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides, DType 
   return tensor;
 }
 
-std::optional<Layout> make_layout(Tensors ports, c10::IntArrayRef sizes, WalkOrder order) {
-  const int64_t rank = sizes.size();
-  c10::DimVector dims;  // counted from the back
-  for (int64_t dim = 1; dim <= rank; ++dim) {
-    if (sizes[rank - dim] == 0) return std::nullopt;
-    if (sizes[rank - dim] != 1) dims.push_back(dim);
+Strides strides_of(const c10::TensorImpl& tensor, int64_t rank) {
+  Strides strides{static_cast<int>(tensor.itemsize()), c10::DimVector(rank)};
+  const c10::IntArrayRef sizes = tensor.sizes(), elements = tensor.strides();
+  for (int64_t own = std::ssize(sizes) - 1; own >= 0 && --rank >= 0; --own) {
+    strides.bytes[rank] = sizes[own] == 1 ? 0 : elements[own] * strides.size;
   }
-  const auto is_reduced = [&](int64_t dim) { return order.reduced >> (rank - dim) % 64 & 1; };
-  const auto kept = std::stable_partition(dims.begin(), dims.end(), is_reduced);
-  if (!order.row_major) {
-    std::ranges::stable_sort(dims.begin(), kept, {}, [&](int64_t dim) {
-      return static_cast<uint64_t>(stride_from_back(*ports[order.lead], dim) -
-                                   1);  // zero goes last
-    });
-  }
-
-  Layout layout;
-  c10::DimVector merged;
-  for (int64_t dim : dims) {
-    const auto continues = [&](const c10::TensorImpl* port) {
-      return stride_from_back(*port, dim) ==
-             stride_from_back(*port, merged.back()) * layout.sizes.back();
-    };
-    if (!merged.empty() && std::ranges::all_of(ports, continues)) {
-      layout.sizes.back() *= sizes[rank - dim];
-    } else {
-      merged.push_back(dim);
-      layout.sizes.push_back(sizes[rank - dim]);
-    }
-  }
-  for (const c10::TensorImpl* port : ports) {
-    bool dense = true;
-    int64_t packed = port->itemsize();
-    for (size_t d = 0; d < merged.size(); packed *= layout.sizes[d++]) {
-      layout.strides.push_back(stride_from_back(*port, merged[d]));
-      dense &= layout.strides.back() == packed;
-    }
-    layout.dense.push_back(dense);
-  }
-  if (std::count(layout.dense.begin(), layout.dense.end(), false) == 0) return std::nullopt;
-  return layout;
+  return strides;
 }
 
-int64_t extent_of(const c10::TensorImpl& tensor) {
-  if (tensor.numel() == 0 || tensor.is_non_overlapping_and_dense()) return tensor.numel();
-  int64_t extent = 1;
-  for (int64_t d = 0; d < tensor.dim(); ++d)
-    extent += (tensor.sizes()[d] - 1) * tensor.strides()[d];
-  return extent;
+void set_layout(Plan& plan, Row& row, std::span<const Strides> ports, c10::IntArrayRef sizes,
+                WalkOrder order) {
+  if (row.numel == 0) return;
+  Layout layout;
+  c10::DimVector dims;  // the first of each run that merges into one
+  for (int64_t dim : walk(sizes, ports[order.lead], order)) {
+    const auto continues = [&](const Strides& port) {
+      return port.bytes[dim] == port.bytes[dims.back()] * layout.sizes.back();
+    };
+    if (!dims.empty() && std::ranges::all_of(ports, continues)) {
+      layout.sizes.back() *= sizes[dim];
+    } else {
+      dims.push_back(dim);
+      layout.sizes.push_back(sizes[dim]);
+    }
+  }
+  if (const auto across = order.free ? transposed_dim(ports, dims) : std::nullopt) {
+    std::swap(dims[1], dims[*across]);
+    std::swap(layout.sizes[1], layout.sizes[*across]);
+    layout.transposes = true;
+  }
+  if (dims.size() == 1) layout.sizes.push_back(1);
+  for (size_t p = 0; p < ports.size(); ++p) {
+    bool dense = true;
+    int64_t packed = ports[p].size;
+    for (size_t d = 0; d < layout.sizes.size(); packed *= layout.sizes[d++]) {
+      layout.strides.push_back(d < dims.size() ? ports[p].bytes[dims[d]] : packed);
+      dense &= layout.strides.back() == packed;
+    }
+    layout.dense |= uint64_t{dense} << p;
+  }
+  if (std::popcount(layout.dense) == std::ssize(ports)) return;
+  row.layout = plan.layouts.size();
+  plan.layouts.push_back(std::move(layout));
 }
 
 }  // namespace foreach

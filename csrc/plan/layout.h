@@ -21,17 +21,24 @@ c10::DimVector result_strides(Tensors inputs);
 // Empty strides mean contiguous.
 at::TensorBase allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides, DType dtype);
 
-struct WalkOrder {
-  uint64_t reduced =
-      ~uint64_t{0};        // these dimensions come first; the rest follow in row-major order
-  bool row_major = false;  // or else they follow the memory of the port `lead`
-  int lead = 0;
+// A port's strides in bytes, one for each dimension of the walk.
+struct Strides {
+  int size;  // of an element
+  c10::DimVector bytes;
 };
 
-// Returns nothing if every port turns out dense.
-std::optional<Layout> make_layout(Tensors ports, c10::IntArrayRef sizes, WalkOrder order);
+// Those of a tensor that is broadcast to this many dimensions.
+Strides strides_of(const c10::TensorImpl& tensor, int64_t rank);
 
-// How many elements lie between the tensor's first and last, inclusive.
-int64_t extent_of(const c10::TensorImpl& tensor);
+struct WalkOrder {
+  uint64_t reduced = ~uint64_t{0};  // these dimensions come first; the rest follow row-major
+  bool row_major = false;           // or else they follow the memory of the port `lead`
+  int lead = 0;
+  bool free = true;  // no result depends on the order, so the walk may go in blocks
+};
+
+// Adds the row's layout to the plan, unless every port turns out dense.
+void set_layout(Plan& plan, Row& row, std::span<const Strides> ports, c10::IntArrayRef sizes,
+                WalkOrder order);
 
 }  // namespace foreach

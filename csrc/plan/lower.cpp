@@ -215,7 +215,7 @@ class Lowering {
     const Register first = *values_[node.inputs[0]];
     switch (node.kind) {
       case Kind::Apply: return apply(n);
-      case Kind::Noise: return noise(first);
+      case Kind::Noise: program_.row_major = true; return noise(first);
       case Kind::Dither: return dither(first, *values_[node.inputs[1]], type.dtype);
       case Kind::Like:
         require_fit(node.inputs[0], type.dtype);
@@ -317,6 +317,7 @@ class Lowering {
   }
 
   Register noise(Register key) {
+    program_.draws = true;
     return emit(kernels().noise, DType::F32, {as(key, DType::I64)}, nullptr, true);
   }
 
@@ -324,6 +325,7 @@ class Lowering {
     const bool narrow = is_floating(dtype) && !is_compute(dtype);
     if (!narrow || value.dtype == dtype || value.kind == Where::Cell) return as(value, dtype);
     value = as(value, DType::F32);
+    program_.draws = true;
     if (dtype == DType::BF16)
       return emit(kernels().dither_bfloat16, dtype, {value, as(key, DType::I64)});
     const auto [epsilon, smallest] = dtype == DType::F16    ? std::pair(0x1p-10, 0x1p-24)

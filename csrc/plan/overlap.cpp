@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "plan/errors.h"
-#include "plan/layout.h"
+#include "plan/tensors.h"
 
 namespace foreach {
 namespace {

@@ -14,36 +14,17 @@
 #include "plan/lower.h"
 #include "plan/overlap.h"
 #include "plan/shapes.h"
+#include "plan/tensors.h"
 
 namespace foreach {
 namespace {
 
-using c10::DispatchKey;
 using Form = Argument::Form;
 using Role = Graph::Parameter::Role;
-
-// Whether the tensor is just strided CPU memory: no other device or layout, no lazy bit, no
-// wrapper.
-bool is_plain(const c10::TensorImpl& tensor) {
-  constexpr c10::DispatchKeySet kHarmless(
-      {DispatchKey::AutogradFunctionality, DispatchKey::ADInplaceOrView, DispatchKey::AutocastCPU});
-  return tensor.key_set() - kHarmless == c10::DispatchKeySet(DispatchKey::CPU);
-}
-
-const char* why_not_plain(const c10::TensorImpl& tensor) {
-  if (tensor.is_python_dispatch()) return "a tensor subclass";
-  if (!tensor.is_cpu()) return "not on the CPU";
-  if (tensor.is_nested() || tensor.layout() != c10::kStrided) return "not a strided tensor";
-  return "lazily negated, conjugated, zero or wrapped";
-}
 
 bool has_concrete_strides(const c10::TensorImpl& tensor) {
   return !tensor.has_symbolic_sizes_strides() && !tensor.is_nested() &&
          tensor.layout() == c10::kStrided;
-}
-
-c10::StorageImpl& storage_of(const c10::TensorImpl& tensor) {
-  return *tensor.unsafe_storage().unsafeGetStorageImpl();
 }
 
 class Planner {
@@ -202,7 +183,7 @@ class Planner {
     const auto [sizes, obstacle] = entry_shape(call_, entry_);
     if (obstacle) return obstacle;
     row.numel = c10::multiply_integers(sizes);
-    WalkOrder order{.row_major = program_->row_major};
+    WalkOrder order{.row_major = program_->row_major, .free = !program_->reduces && !program_->draws};
     c10::SmallVector<c10::TensorImpl*, 8> shaping;
     for (size_t p = 0; p < given; ++p) {
       const int argument = program_->ports[p].index;
@@ -226,10 +207,9 @@ class Planner {
       }
       row.groups = c10::multiply_integers(reduced_shape);
     }
-    if (std::optional<Layout> layout = make_layout(ports, sizes, order)) {
-      row.layout = plan_.layouts.size();
-      plan_.layouts.push_back(*std::move(layout));
-    }
+    c10::SmallVector<Strides, 4> strides;
+    for (const c10::TensorImpl* port : ports) strides.push_back(strides_of(*port, sizes.size()));
+    set_layout(plan_, row, strides, sizes, order);
     return nullptr;
   }
 
@@ -263,15 +243,9 @@ class Planner {
   }
 
   char* address(const c10::TensorImpl& tensor, const Port& port) const {
-    const c10::StorageImpl& storage = storage_of(tensor);
-    const int64_t size = size_of(port.dtype), offset = tensor.storage_offset();
-    const int64_t extent = tensor.is_contiguous() ? tensor.numel() : extent_of(tensor);
-    if (extent == 0) return nullptr;
-    if (static_cast<size_t>((offset + extent) * size) > storage.nbytes() || !storage.data()) {
-      fail(graph_.name, call_.label(port.index, entry_), " needs ", (offset + extent) * size,
-           " bytes of storage and has ", storage.nbytes(), "; was its storage freed?");
-    }
-    return static_cast<char*>(const_cast<void*>(storage.data())) + offset * size;
+    return address_of(tensor, size_of(port.dtype), [&](const auto&... why) {
+      fail(graph_.name, call_.label(port.index, entry_), why...);
+    });
   }
 
   Word read_scalar(const Port& port) const {

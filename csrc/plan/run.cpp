@@ -16,9 +16,6 @@
 namespace foreach {
 namespace {
 
-// Taking the GIL back can wait for a whole switch interval, which a short call must not risk.
-constexpr int64_t kElementsWorthUnlocking = 1 << 16;
-
 class Run {
  public:
   explicit Run(const Call& call) : call_(call), graph_(call.graph), planned_(plan_call(call)) {}

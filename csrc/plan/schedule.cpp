@@ -98,6 +98,10 @@ void schedule(std::vector<Step> steps, std::vector<Store> stores, const Program&
     pass.cost += step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
   if (std::optional<Step> whole = as_one_kernel(steps)) steps = {*whole};
   list_operands(steps, pass);
+  if (steps.size() == 1 && steps[0].in[0].kind == Kind::Port) {
+    const int type = index_of(steps[0].out.dtype);
+    pass.copies = steps[0].kernel == kernels().convert[type][type];
+  }
 
   std::map<int, const Step*> last_use;
   for (const Step& step : steps) {

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "dispatch/bind.h"
+#include "lists/routine.h"
 #include "plan/planner.h"
 #include "plan/run.h"
 #include "python/entry.h"
@@ -20,11 +21,12 @@ using Form = Argument::Form;
 
 py::object not_implemented() { return py::reinterpret_borrow<py::object>(Py_NotImplemented); }
 
-bool is_observed() {
-  const c10::DispatchKeySet extra =
-      c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set;
-  return !extra.empty() || at::impl::torch_function_mode_enabled();
-}
+// Shows a call in torch.profiler, as the dispatcher would have.
+struct Profiled : at::RecordFunction {
+  explicit Profiled(std::string_view name) {
+    if (isActive()) before(c10::str("foreach::", name));
+  }
+};
 
 class Parser {
  public:
@@ -57,9 +59,15 @@ class Parser {
     return std::ranges::all_of(objects, [&](PyObject* object) { return add(object); });
   }
 
-  Call finish(const Graph& graph) {
+  std::span<const Argument> arguments() const { return arguments_; }
+
+  std::vector<c10::TensorImpl*>& subclasses() {
     std::ranges::sort(subclasses_);
-    Call call{graph, std::move(arguments_), std::move(subclasses_)};
+    return subclasses_;
+  }
+
+  Call finish(const Graph& graph) {
+    Call call{graph, std::move(arguments_), std::move(subclasses())};
     check_arguments(call);
     return call;
   }
@@ -67,8 +75,7 @@ class Parser {
   Results run(const Graph& graph) {
     const Call call = finish(graph);
     if (needs_autograd(call)) return differentiate(call);
-    at::RecordFunction profiled(at::RecordScope::FUNCTION);
-    if (profiled.isActive()) profiled.before("foreach::" + graph.name);
+    const Profiled profiled(graph.name);
     return foreach::run(call);
   }
 
@@ -147,6 +154,12 @@ void set_option(Options& options, const Op& op, const Field& field, PyObject* ob
 
 }  // namespace
 
+bool is_observed() {
+  const c10::DispatchKeySet extra =
+      c10::impl::tls_local_dispatch_key_set().included_ - c10::default_included_set;
+  return !extra.empty() || at::impl::torch_function_mode_enabled();
+}
+
 py::object call_op(PyArguments arguments) {
   if (is_observed()) return not_implemented();
   const auto [op, variant] = op_and_variant(arguments);
@@ -174,6 +187,35 @@ py::object run_graph(PyArguments arguments) {
   Parser parser;
   return parser.add_all(arguments.subspan(1)) ? to_result(graph, parser.run(graph))
                                               : not_implemented();
+}
+
+py::object run_routine(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 6);
+  const bool below = arguments[5] == Py_True;
+  if (!below && is_observed()) return not_implemented();
+  const auto name = py::cast<std::string_view>(arguments[0]);
+  const auto names = py::cast<py::tuple>(arguments[1]), given = py::cast<py::tuple>(arguments[2]);
+  Parser parser;
+  for (py::handle list : given) {
+    if (!parser.add(list.ptr())) return not_implemented();
+  }
+  if (!parser.add(arguments[4])) return not_implemented();
+  std::vector<RoutineCall::List> lists;
+  for (const Argument& argument : parser.arguments()) {
+    if (argument.form != Form::List || (!below && needs_autograd(argument.tensors))) return not_implemented();
+    if (lists.size() < given.size()) lists.push_back({py::cast<std::string_view>(names[lists.size()]), argument.tensors});
+  }
+  std::vector<c10::IValue> options;
+  for (py::handle option : py::handle(arguments[3])) {
+    const std::optional<c10::IValue> value = option_from(option.ptr());
+    if (!value) return not_implemented();
+    options.push_back(*value);
+  }
+  const Profiled profiled(name);
+  auto results = RoutineCall(name, lists, options, parser.arguments().back().tensors, parser.subclasses()).run();
+  if (!results) return not_implemented();
+  const bool complete = std::ranges::all_of(*results, &at::TensorBase::defined);
+  return complete ? py::object(to_tuple(*results)) : py::list(to_tuple(*results));
 }
 
 py::object plan_graph(PyArguments arguments) {

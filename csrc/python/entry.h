@@ -9,11 +9,19 @@ namespace foreach {
 
 using PyArguments = std::span<PyObject* const>;
 
+// Whether a mode or a transform must see every call, in calls.cpp.
+bool is_observed();
+
 // call(op index, variant, *fields, *outs), in calls.cpp.
 py::object call_op(PyArguments arguments);
 
 // run(graph handle, *arguments), in calls.cpp.
 py::object run_graph(PyArguments arguments);
+
+// routine(name, names of the lists, lists, options, outs, below autograd), in calls.cpp. It returns
+// a tuple, or a list with None for each declined result. It returns NotImplemented if `outs` do
+// not fit or, unless below autograd, if a mode or autograd must see the call.
+py::object run_routine(PyArguments arguments);
 
 // plan(graph handle, *arguments), in calls.cpp. It makes every check and runs nothing. For each
 // pass of the first native entry it returns the bytes moved for an element, the kernels and the

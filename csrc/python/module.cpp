@@ -3,6 +3,7 @@
 
 #include "cpu/library.h"
 #include "cpu/split.h"
+#include "dispatch/accelerate.h"
 #include "dispatch/schemas.h"
 #include "plan/report.h"
 #include "python/entry.h"
@@ -50,6 +51,14 @@ py::object record(PyArguments arguments) {
   return std::move(calls);
 }
 
+py::object accelerate(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 1);
+  set_accelerated(arguments[0] == Py_True);
+  return py::none();
+}
+
+py::object observed(PyArguments) { return py::bool_(is_observed()); }
+
 py::object instruction_set_name(PyArguments) { return py::cast(instruction_set()); }
 
 // Where each share starts for entries of these sizes, so that tests can see any thread count.
@@ -86,7 +95,7 @@ PyMODINIT_FUNC PyInit__C() {
       method<set_host>("set_host"), method<collect>("collect"),
       method<table>("table"),       method<graph>("graph"),
       method<record>("record"),     method<instruction_set_name>("instruction_set"),
-      method<shares>("shares"),     {}};
+      method<shares>("shares"), method<run_routine>("routine"), method<accelerate>("accelerate"), method<observed>("is_observed"),     {}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "torch_foreach._C", nullptr, -1, methods};
   return PyModule_Create(&module);
 }

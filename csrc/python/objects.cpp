@@ -8,6 +8,16 @@
 
 namespace foreach {
 
+namespace {
+
+int64_t as_int64(PyObject* integer) {
+  const int64_t value = PyLong_AsLongLong(integer);
+  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+}  // namespace
+
 c10::TensorImpl* exact_tensor(PyObject* object) {
   return THPVariable_CheckExact(object) ? THPVariable_Unpack(object).unsafeGetTensorImpl()
                                         : nullptr;
@@ -37,7 +47,8 @@ py::object to_python(const c10::Scalar& number) { return py::cast(number); }
 std::optional<c10::IValue> option_from(PyObject* object) {
   if (object == Py_None) return c10::IValue();
   if (PyBool_Check(object)) return object == Py_True;
-  if (PyLong_Check(object)) return py::cast<int64_t>(object);
+  if (PyLong_Check(object)) return as_int64(object);
+  if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
   if (PyUnicode_Check(object)) return py::cast<std::string>(object);
   if (THPDtype_Check(object)) return reinterpret_cast<THPDtype*>(object)->scalar_type;
   if (THPMemoryFormat_Check(object))
@@ -46,7 +57,7 @@ std::optional<c10::IValue> option_from(PyObject* object) {
   std::vector<int64_t> values;
   for (py::handle item : py::handle(object)) {
     if (!PyLong_Check(item.ptr())) return std::nullopt;
-    values.push_back(item.cast<int64_t>());
+    values.push_back(as_int64(item.ptr()));
   }
   return values;
 }

@@ -68,3 +68,19 @@ def test_samples(info):
                 assert_matches(actual, expected)
                 compared += 1
     assert compared
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.name)
+def test_samples_under_accelerate(info):
+    functions = [getattr(torch, name) for name in (info.name, info.name + "_") if hasattr(torch, name)]
+    cases = [(function, *call) for function in functions for dtype in DTYPES for call in calls(info, dtype)]
+    with fe.accelerate(), fe.explain() as report:
+        outcomes = [outcome(*case) for case in cases]
+    assert report.calls or info.name == "_foreach_mm"
+    for case, actual in zip(cases, outcomes, strict=True):
+        expected = outcome(*case)
+        if isinstance(expected, Exception):
+            assert repr(actual) == repr(expected)
+        else:
+            assert_matches(actual, expected)

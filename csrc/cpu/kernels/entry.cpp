@@ -7,4 +7,6 @@ extern "C" [[gnu::visibility("default")]] void foreach_fill(foreach::KernelLibra
   foreach::kernels::add_reducers(*library);
   foreach::kernels::add_conversions(*library);
   foreach::kernels::add_noise(*library);
+  foreach::kernels::add_movers(*library);
+  foreach::kernels::add_lines(*library);
 }

@@ -15,5 +15,7 @@ void add_recipes(KernelLibrary& library);
 void add_reducers(KernelLibrary& library);
 void add_conversions(KernelLibrary& library);
 void add_noise(KernelLibrary& library);
+void add_movers(KernelLibrary& library);
+void add_lines(KernelLibrary& library);
 
 }  // namespace foreach::kernels

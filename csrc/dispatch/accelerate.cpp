@@ -1,0 +1,110 @@
+// aten's list ops have only a composite kernel, so a CPU kernel can come and go beside it.
+//
+// Our ops accept more than aten's do. So the engine gets only calls that both are sure to accept
+// with one meaning, and every other call goes to the composite kernel, to run or be refused there.
+#include "dispatch/accelerate.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "dispatch/unbox.h"
+#include "plan/dtypes.h"
+#include "plan/run.h"
+#include "plan/tensors.h"
+
+namespace foreach {
+namespace {
+
+using c10::DispatchKey;
+using Form = Argument::Form;
+
+// Plain floats of one dtype in each entry, and real numbers that this dtype holds.
+bool is_ordinary(const Call& call, bool may_mix) {
+  const Argument& lead = *std::ranges::find(call.arguments, Form::List, &Argument::form);
+  double highest = INFINITY;
+  for (const Argument& argument : call.arguments) {
+    for (size_t e = 0; e < argument.tensors.size(); ++e) {
+      const c10::TensorImpl& tensor = *argument.tensors[e];
+      const auto dtype = native_dtype(tensor.dtype().toScalarType());
+      if (!is_plain(tensor) || !dtype || !is_floating(*dtype) || size_of(*dtype) == 1) return false;
+      if (argument.form == Form::List ? !may_mix && tensor.dtype() != lead.tensors[e]->dtype() : tensor.dim() != 0) {
+        return false;
+      }
+      if (dtype != DType::F64) highest = std::min(highest, dtype == DType::F16 ? 65504 : 0x1.fep127);
+    }
+  }
+  for (const Argument& argument : call.arguments) {
+    for (const c10::Scalar& number : argument.numbers) {
+      if (number.isComplex() || number.isBoolean() || number.isSymbolic()) return false;
+      if (std::abs(number.toDouble()) > highest && std::isfinite(number.toDouble())) return false;
+    }
+  }
+  return call.entries > 0;
+}
+
+class AtenKernel final : public c10::OperatorKernel {
+ public:
+  AtenKernel(const Overload& overload, const c10::FunctionSchema& ours, const c10::FunctionSchema& theirs) : overload_(overload) {
+    for (const c10::Argument& argument : ours.arguments()) {
+      sources_.push_back(theirs.argumentIndexWithName(argument.name()).value_or(-1));
+      defaults_.push_back(argument.default_value().value_or(c10::IValue()));
+    }
+  }
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const size_t count = op.schema().arguments().size();
+    std::optional<Results> results = attempt(torch::jit::last(*stack, count));
+    if (!results) return op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
+    torch::jit::drop(*stack, count);
+    for (std::vector<at::TensorBase>& output : *results) stack->emplace_back(box(std::move(output)));
+  }
+
+ private:
+  std::optional<Results> attempt(c10::ArrayRef<c10::IValue> given) const {
+    const std::vector<Field>& fields = fields_of(*overload_.op);
+    c10::SmallVector<c10::IValue, 8> values;
+    for (size_t f = 0; f < sources_.size(); ++f) {
+      values.push_back(sources_[f] < 0 ? defaults_[f] : given[sources_[f]]);
+      if (fields[f].name == "dtype" && !values[f].isNone()) return std::nullopt;
+    }
+    try {
+      const Call call = unbox(overload_, values);
+      if (is_ordinary(call, overload_.op->name == "copy")) return run(call);
+    } catch (const c10::OutOfMemoryError&) {
+      throw;
+    } catch (const c10::Error&) {
+      // Nothing was written, and the composite kernel has its own words for what is wrong.
+    }
+    return std::nullopt;
+  }
+
+  const Overload& overload_;
+  std::vector<int> sources_;  // for each of our arguments, aten's of that name or -1
+  std::vector<c10::IValue> defaults_;
+};
+
+}  // namespace
+
+void set_accelerated(bool on) {
+  static auto& library = *new std::optional<torch::Library>;  // it may outlive the dispatcher
+  library.reset();
+  if (!on) return;
+  library.emplace(torch::Library::IMPL, "aten", DispatchKey::CPU, __FILE__, __LINE__);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const Overload& overload : overloads()) {
+    // aten's out= overloads call its other ones, and its addcmul.Tensor refuses a 0-d tensor.
+    const bool takes_vector = overload.name == "Tensor" && overload.op->operands == 3;
+    if (overload.variant == Variant::Out || takes_vector) continue;
+    const std::string qualified = overload.qualified_name(), name = qualified.substr(0, qualified.find('.'));
+    const auto theirs = dispatcher.findSchema({"aten::_foreach_" + name, overload.name});
+    if (!theirs || theirs->hasKernelForDispatchKey(DispatchKey::CPU) ||
+        !theirs->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)) {
+      continue;
+    }
+    const auto ours = dispatcher.findSchema({"foreach::" + name, overload.name});
+    library->impl(("_foreach_" + qualified).c_str(),
+                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AtenKernel>(overload, ours->schema(), theirs->schema())));
+  }
+}
+
+}  // namespace foreach
