@@ -7,11 +7,19 @@ from .harness import LIMIT, OURS, Result
 
 # A ratio that falls by more than this has probably not just drawn a noisy run.
 REGRESSION = 0.85
+# A contender that is a time to stay under, for a cost that has no peer.
+BUDGET = "budget"
 
 
 def duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * scale:.3g} {unit}"
+    seconds = float(f"{seconds:.3g}")  # first, so that 999.7 µs becomes 1 ms
+    units = (1, "s"), (1e-3, "ms"), (1e-6, "µs")
+    size, unit = next((pair for pair in units if seconds >= pair[0]), (1e-9, "ns"))
+    return f"{seconds / size:g} {unit}"
+
+
+def target(result: Result) -> str:
+    return f"under {duration(result.seconds[BUDGET])}" if result.peer == BUDGET else result.target
 
 
 def line(result: Result) -> str:
@@ -19,11 +27,11 @@ def line(result: Result) -> str:
     parts.append(f"{result.speedup:6.2f}x {result.peer:14}")
     parts.append(f"{result.over_limit:5.2f} limit" if result.over_limit else " " * 11)
     if result.target:
-        parts.append(f"target {result.target}{'' if result.meets_target else ' MISSED'}")
+        parts.append(f"target {target(result)}{'' if result.meets_target else ' MISSED'}")
     peers = {k: duration(v) for k, v in result.seconds.items() if k not in (OURS, LIMIT)}
     details = (peers if len(peers) > 1 else {}) | result.notes
     if details:
-        parts.append("(" + ", ".join(f"{key} {value}" for key, value in details.items()) + ")")
+        parts.append("(" + "; ".join(f"{key} {value}" for key, value in details.items()) + ")")
     return "  ".join(parts)
 
 

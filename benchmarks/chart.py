@@ -1,0 +1,45 @@
+"""Draws the headline results: a panel for each case, and a bar for each workload."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from .harness import LIMIT, Result
+
+INK, BAR, MARK = "#24292f", "#2f6fb3", "#d9730d"
+LABEL = {"ha": "right", "va": "center", "fontweight": "bold", "color": BAR}
+# Text stays text, and ids are fixed, so that the same results give the same small file.
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 10, "text.color": INK}
+
+
+def draw(results: list[Result], machine: str, path: Path) -> None:
+    cases = list(dict.fromkeys(r.case for r in results))
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(10, 3.8), layout="constrained", facecolor="white")
+        panels = figure.subplots(1, len(cases), sharex=True, sharey=True, squeeze=False)[0]
+        for panel, case in zip(panels, cases, strict=True):
+            found = [r for r in results if r.case == case]
+            names = [r.workload for r in found]
+            bars = panel.barh(names, [r.speedup - 1 for r in found], 0.6, left=1, color=BAR)
+            limits = [r.seconds[r.peer] / r.seconds[LIMIT] for r in found]
+            (marks,) = panel.plot(limits, names, "|", color=MARK, markersize=17, markeredgewidth=2)
+            for r in found:
+                place = panel.get_yaxis_transform()
+                panel.text(-0.02, r.workload, f"{r.speedup:.1f}x", transform=place, **LABEL)
+            panel.axvline(1, color=INK, linewidth=0.8)
+            panel.set_title(case, fontweight="bold", loc="left", fontsize=11)
+            panel.set_xscale("log")
+            panel.xaxis.set_major_formatter("{x:g}x")
+            panel.minorticks_off()
+            panel.tick_params(axis="y", length=0, pad=48)
+            panel.grid(axis="x", color="#e3e6ea")
+            panel.set_axisbelow(True)
+            panel.spines[["top", "right", "left"]].set_visible(False)
+        panels[0].invert_yaxis()
+        figure.suptitle("Speed-up over the fastest peer (log scale)", fontweight="bold")
+        labels = ["torch_foreach", "memory limit: a trivial loop over the same bytes"]
+        figure.legend(
+            [bars, marks], labels, loc="outside lower center", ncols=2, frameon=False, title=machine
+        ).get_title().set_fontsize(8)
+        figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,219 @@
+"""Autograd, torch.compile and @fuse, and the costs of starting up and of very long lists."""
+
+import contextlib
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import torch_foreach as fe
+
+from .harness import (
+    HERE,
+    LIMIT,
+    OURS,
+    Contenders,
+    Result,
+    interleaved,
+    memory_limit,
+    parameters,
+    tensors,
+)
+from .memory import peaks
+from .report import BUDGET, duration
+
+SETTINGS = {"lr": 1e-5, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "decay": 0.01, "step": 100}
+Measured = tuple[dict[str, float], dict[str, str]]  # seconds and notes
+
+
+def adamw(p: Tensor, g: Tensor, m: Tensor, v: Tensor, **s: float) -> None:
+    """As a paper gives it. No recipe in csrc/ops/recipes.h matches, so it runs tile by tile."""
+    m.copy_(s["beta1"] * m + (1 - s["beta1"]) * g)
+    v.copy_(s["beta2"] * v + (1 - s["beta2"]) * g * g)
+    m_hat, v_hat = m / (1 - s["beta1"] ** s["step"]), v / (1 - s["beta2"] ** s["step"])
+    p -= s["lr"] * (m_hat / (v_hat.sqrt() + s["eps"]) + s["decay"] * p)
+
+
+def adamw_recipe(p: Tensor, g: Tensor, m: Tensor, v: Tensor, **s: float) -> None:
+    """In the steps that `fe.optim.AdamW` takes, which are compiled ahead of time as one loop."""
+    p *= 1 - s["lr"] * s["decay"]
+    m.lerp_(g, 1 - s["beta1"])
+    v.mul_(s["beta2"]).addcmul_(g, g, value=1 - s["beta2"])
+    root = (1 - s["beta2"] ** s["step"]) ** 0.5
+    size = s["lr"] * root / (1 - s["beta1"] ** s["step"])
+    p.addcdiv_(m, v.sqrt() + s["eps"] * root, value=-size)
+
+
+def adamw_chain(ps: Any, gs: Any, ms: Any, vs: Any, **s: float) -> None:
+    torch._foreach_mul_(ps, 1 - s["lr"] * s["decay"])
+    torch._foreach_lerp_(ms, gs, 1 - s["beta1"])
+    torch._foreach_mul_(vs, s["beta2"])
+    torch._foreach_addcmul_(vs, gs, gs, 1 - s["beta2"])
+    root = (1 - s["beta2"] ** s["step"]) ** 0.5
+    scales = torch._foreach_sqrt(vs)
+    torch._foreach_add_(scales, s["eps"] * root)
+    torch._foreach_addcdiv_(ps, ms, scales, -s["lr"] * root / (1 - s["beta1"] ** s["step"]))
+
+
+def once(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def empty_compiler_cache() -> Iterator[None]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder),
+    ):
+        yield
+
+
+def in_a_new_process(code: str) -> float:
+    """The seconds that the code prints."""
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=HERE.parent, env=environment
+    )
+    return float(printed.split()[-1])
+
+
+def first_call(make: Callable[[str], Callable[[], object]], workload: str) -> float:
+    """Of the function that `make` returns, in a process where nothing is warm."""
+    call = f"here.once(here.{make.__name__}({workload!r}))"
+    with empty_compiler_cache():
+        return in_a_new_process(f"import {__name__} as here; print({call})")
+
+
+def backward(workload: str) -> Measured:
+    lists = [[x.requires_grad_() for x in tensors(workload)] for _ in range(3)]
+    leaves, seeds = [x for xs in lists for x in xs], tensors(workload)
+
+    def both_ways(addcmul: Any) -> Callable[[], object]:
+        return lambda: torch.autograd.grad(addcmul(*lists, value=0.5), leaves, seeds)
+
+    contenders = {OURS: both_ways(fe.addcmul), "foreach": both_ways(torch._foreach_addcmul)}
+    return interleaved(contenders), {}
+
+
+def compiled_step(workload: str) -> Callable[[], object]:
+    optimizer = fe.optim.AdamW(parameters(workload), lr=1e-5)
+    optimizer.step()
+    return torch.compile(lambda: optimizer.step(), fullgraph=True)
+
+
+def compile_time(workload: str) -> Measured:
+    return {OURS: first_call(compiled_step, workload), BUDGET: 10.0}, {}
+
+
+def compiled_over_eager(workload: str) -> Measured:
+    optimizer = fe.optim.AdamW(parameters(workload), lr=1e-5)
+    optimizer.step()
+    compiled = torch.compile(lambda: optimizer.step(), fullgraph=True)
+    return interleaved({OURS: compiled, "our eager step": optimizer.step}), {}
+
+
+@functools.cache
+def compiled_entry() -> Callable[..., None]:
+    """One kernel for flat tensors of any length. A graph of a long list takes minutes to build."""
+    return torch.compile(lambda *entry: adamw(*entry, **SETTINGS), dynamic=True)
+
+
+def fused(workload: str, rule: Callable[..., None]) -> Measured:
+    lists = [tensors(workload) for _ in range(4)]
+    flat = list(zip(*([x.flatten().detach() for x in xs] for xs in lists), strict=True))
+    function, kernel = fe.fuse(rule), compiled_entry()
+    contenders: Contenders = {
+        OURS: functools.partial(function, *lists, **SETTINGS),
+        "foreach": functools.partial(adamw_chain, *lists, **SETTINGS),
+        "compiled entries": lambda: [kernel(*entry) for entry in flat],
+        LIMIT: memory_limit(lists[0], 4),
+    }
+    notes = {"kernels": str(function.program(*lists, **SETTINGS)).split(", ")[-2].split()[0]}
+    if workload == "ppo_mlp":
+        whole = torch.compile(lambda *lists: adamw_chain(*lists, **SETTINGS), dynamic=False)
+        contenders["compiled list"] = functools.partial(whole, *lists)
+    seconds = interleaved(contenders)
+    return seconds, notes | (peaks(contenders) if workload == "resnet50" else {})
+
+
+def fused_call(workload: str) -> Callable[[], object]:
+    return functools.partial(fe.fuse(adamw), *(tensors(workload) for _ in range(4)), **SETTINGS)
+
+
+def compiled_chain(workload: str) -> Callable[[], object]:
+    lists = [tensors(workload) for _ in range(4)]
+    return functools.partial(torch.compile(lambda *xs: adamw_chain(*xs, **SETTINGS)), *lists)
+
+
+def fuse_first_call(workload: str) -> Measured:
+    ours = statistics.median(first_call(fused_call, workload) for _ in range(3))
+    theirs = duration(first_call(compiled_chain, workload))
+    return {OURS: ours, BUDGET: 0.02}, {"torch.compile": theirs}
+
+
+def fuse_fixed_cost(_: str) -> Measured:
+    lists = [[torch.ones(1)] for _ in range(4)]
+    seconds = interleaved({OURS: functools.partial(fe.fuse(adamw), *lists, **SETTINGS)})
+    return seconds | {BUDGET: 5e-6}, {}
+
+
+def import_time(_: str) -> Measured:
+    code = (
+        "import time, torch; start = time.perf_counter(); import torch_foreach; "
+        "print(time.perf_counter() - start)"
+    )
+    return {OURS: statistics.median(in_a_new_process(code) for _ in range(3)), BUDGET: 0.15}, {}
+
+
+def long_lists(_: str, make: Callable[[list[Tensor]], Callable[[], object]]) -> Measured:
+    def entries(count: int) -> list[Tensor]:
+        return [torch.rand(64) for _ in range(count)]
+
+    counts = {OURS: 100_000, "ours on 10,000": 10_000}
+    seconds = interleaved({name: make(entries(count)) for name, count in counts.items()})
+    return {name: seconds[name] / count for name, count in counts.items()}, {}
+
+
+def add_call(xs: list[Tensor]) -> Callable[[], object]:
+    return functools.partial(fe.add_, xs, [x.clone() for x in xs], alpha=1e-3)
+
+
+def adamw_call(params: list[Tensor]) -> Callable[[], object]:
+    for param in params:
+        param.grad = param - 0.5
+    return fe.optim.AdamW(params, lr=1e-5).step
+
+
+FUSE_TARGETS = {"ppo_mlp": "", "lora_r8": "2 limit", "resnet50": "1.3 limit"}
+# What to measure, and a target for each workload. A cost of at most 1.1 times is a speed of 0.91x.
+CASES: dict[str, tuple[Callable[[str], Measured], dict[str, str]]] = {
+    "addcmul and its backward": (backward, {"lora_r8": "1.5x"}),
+    "compiling AdamW, cold": (compile_time, {"mobilenet_v2": "1x"}),
+    "AdamW, compiled": (compiled_over_eager, {"resnet50": "0.91x"}),
+    "@fuse AdamW, tiles": (functools.partial(fused, rule=adamw), FUSE_TARGETS),
+    "@fuse AdamW, recipe": (functools.partial(fused, rule=adamw_recipe), FUSE_TARGETS),
+    "@fuse first call": (fuse_first_call, {"ppo_mlp": "1x"}),
+    "@fuse fixed cost": (fuse_fixed_cost, {"1 element": "1x"}),
+    "import": (import_time, {"after torch": "1x"}),
+    "add_, for an entry": (functools.partial(long_lists, make=add_call), {"100,000": "0.67x"}),
+    "AdamW, for an entry": (functools.partial(long_lists, make=adamw_call), {"100,000": "0.67x"}),
+}
+
+
+def run(wanted: Any) -> Iterator[Result]:
+    for case, (measure, targets) in CASES.items():
+        for workload, target in targets.items():
+            if wanted(case, workload):
+                seconds, notes = measure(workload)
+                yield Result(case, workload, seconds, target, notes)

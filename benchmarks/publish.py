@@ -1,0 +1,117 @@
+"""Writes a run into the marked parts of docs/performance.md and the README, and draws its chart."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from .chart import draw
+from .harness import HERE, LIMIT, OURS, Result
+from .report import BUDGET, duration, geometric_mean, target
+
+TIE = 0.05  # a ratio this near to 1 is within the noise of a run
+HEADLINE = ["add_", "total_norm", "AdamW float32", "AdamW bfloat16", "clip + AdamW + EMA"]
+SWEEPS = {"sweep": "all", "sweep_1_thread": "1"}  # and their threads
+Results = dict[str, list[Result]]
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def ratio(value: float) -> str:
+    return f"{value:.{2 if value < 2 else 1 if value < 20 else 0}f}x"
+
+
+def grid(results: list[Result]) -> str:
+    """Speed-ups, with a row for each case and a column for each workload."""
+    cells = {(r.case, r.workload): ratio(r.speedup) for r in results}
+    cases, workloads = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
+    rows = [[f"`{case}`", *(cells.get((case, w), "") for w in workloads)] for case in cases]
+    return table(["", *workloads], rows)
+
+
+def details(results: list[Result]) -> str:
+    """A row for each result, without the columns that none of them fills."""
+
+    def row(r: Result) -> dict[str, str]:
+        peers = sorted((v, k) for k, v in r.seconds.items() if k not in (OURS, LIMIT, BUDGET))
+        standing = " (tie)" if abs(r.speedup - 1) <= TIE else " (slower)" * (r.speedup < 1)
+        return {
+            "Case": f"`{r.case}`",
+            "Workload": r.workload,
+            "Ours": duration(r.seconds[OURS]),
+            "Peers, fastest first": ", ".join(f"{name} {duration(v)}" for v, name in peers),
+            "Speed-up": ratio(r.speedup) + standing if peers else "",
+            "Over the limit": f"{r.over_limit:.2f}" if r.over_limit else "",
+            "Target": target(r) + ("" if r.meets_target else " **missed**"),
+            "Notes": "; ".join(f"{key}: {value}" for key, value in r.notes.items()),
+        }
+
+    if not results:
+        return "Not measured in this run."
+    rows = [row(result) for result in results]
+    head = [column for column in rows[0] if any(cells[column] for cells in rows)]
+    return table(head, ([cells[column] for column in head] for cells in rows))
+
+
+def shortfalls(results: list[Result]) -> str:
+    """Everything that a reader should not have to hunt for in the tables."""
+    # A target under 1x marks a comparison with ourselves, where there is nothing to win.
+    races = [r for r in results if r.peer != BUDGET and not r.target.startswith("0.")]
+    kinds = {
+        "Missed targets": [r for r in results if not r.meets_target],
+        "Ties": [r for r in races if abs(r.speedup - 1) <= TIE],
+        "Losses": [r for r in races if r.speedup < 1 - TIE],
+    }
+    return "\n".join(
+        f"- **{kind}:** {'; '.join(f'`{r.case}` on {r.workload}' for r in found) or 'none'}."
+        for kind, found in kinds.items()
+    )
+
+
+def sweep(results: Results) -> str:
+    means, slower = [], []
+    for suite, threads in SWEEPS.items():
+        for workload in dict.fromkeys(r.workload for r in results[suite]):
+            found = [r for r in results[suite] if r.workload == workload]
+            under = sorted((r for r in found if r.speedup < 1), key=lambda r: r.speedup)
+            missed = sum(not r.meets_target for r in found)
+            counts = map(str, (len(found), len(under), missed))
+            means.append([threads, workload, ratio(geometric_mean(found)), *counts])
+            if under:
+                listed = ", ".join(f"`{r.case}` {r.speedup:.2f}" for r in under)
+                slower.append([threads, workload, listed])
+    head = ["Threads", "Workload", "Geometric mean", "Cases", "Under 1x", "Under the 0.95x target"]
+    losses = table(["Threads", "Workload", "Every case under 1x"], slower)
+    return table(head, means) + (f"\n\n{losses}" if slower else "")
+
+
+def filled(path: Path, parts: dict[str, str]) -> str:
+    """The file's text, with each part put between `<!-- name -->` and `<!-- /name -->`."""
+    text = path.read_text(encoding="utf-8")
+    for name, part in parts.items():
+        place = re.search(f"<!-- {name} -->(.*?)<!-- /{name} -->", text, re.DOTALL)
+        if not place:
+            raise ValueError(f"{path} has no part marked <!-- {name} --> ... <!-- /{name} -->")
+        text = f"{text[: place.start(1)]}\n\n{part}\n\n{text[place.end(1) :]}"
+    return text
+
+
+def publish(machine: str, results: Results, root: Path = HERE.parent) -> None:
+    tabled = {k: v for k, v in results.items() if k not in (*SWEEPS, "cuda")}
+    headline = [r for r in results["core"] + results["optimisers"] if r.case in HEADLINE]
+    caption = f"Speed-up over the fastest peer. Measured on {machine}."
+    parts = {suite: details(found) for suite, found in tabled.items()} | {
+        "summary": f"![Speed-ups by workload](performance.svg)\n\n{grid(headline)}\n\n{caption}",
+        "shortfalls": shortfalls([r for found in tabled.values() for r in found]),
+        "sweep": sweep(results),
+    }
+    pages = {
+        root / "docs" / "performance.md": parts,
+        root / "README.md": {"headline": f"{grid(headline)}\n\n{caption}"},
+    }
+    for path, text in {path: filled(path, parts) for path, parts in pages.items()}.items():
+        path.write_text(text, encoding="utf-8")
+        print(f"wrote {path}")
+    draw(results["core"], machine, root / "docs" / "performance.svg")
