@@ -9,6 +9,7 @@ from .harness import LIMIT, Result
 
 INK, BAR, MARK = "#24292f", "#2f6fb3", "#d9730d"
 LABEL = {"ha": "right", "va": "center", "fontweight": "bold", "color": BAR}
+TICKS = [1, 3, 10, 30, 100, 300]
 # Text stays text, and ids are fixed, so that the same results give the same small file.
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 10, "text.color": INK}
 
@@ -30,15 +31,18 @@ def draw(results: list[Result], machine: str, path: Path) -> None:
             panel.axvline(1, color=INK, linewidth=0.8)
             panel.set_title(case, fontweight="bold", loc="left", fontsize=11)
             panel.set_xscale("log")
-            panel.xaxis.set_major_formatter("{x:g}x")
+            panel.set_xticks(TICKS, [f"{tick}x" for tick in TICKS])
             panel.minorticks_off()
             panel.tick_params(axis="y", length=0, pad=48)
             panel.grid(axis="x", color="#e3e6ea")
             panel.set_axisbelow(True)
             panel.spines[["top", "right", "left"]].set_visible(False)
+        speedups = [r.speedup for r in results]
+        # On tiny tensors the limit is far off, and to reach it would flatten every bar.
+        panels[0].set_xlim(0.9 * min(1, *speedups), 1.3 * max(1, *speedups))
         panels[0].invert_yaxis()
         figure.suptitle("Speed-up over the fastest peer (log scale)", fontweight="bold")
-        labels = ["torch_foreach", "memory limit: a trivial loop over the same bytes"]
+        labels = ["torch_foreach", "the memory limit, where it is on the scale"]
         figure.legend(
             [bars, marks], labels, loc="outside lower center", ncols=2, frameon=False, title=machine
         ).get_title().set_fontsize(8)

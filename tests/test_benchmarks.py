@@ -1,0 +1,130 @@
+"""The benchmarks compare like with like, and publish bad news too. Nothing here is timed."""
+
+import importlib
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_foreach as fe
+
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT))  # last, so that an installed torch_foreach is still the one tested
+
+from benchmarks import __main__ as command  # noqa: E402
+from benchmarks import features, optimisers, report  # noqa: E402
+from benchmarks.harness import Result, parameters, tensors  # noqa: E402
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(m, id=case)
+        for case, m, _ in optimisers.cases()
+        if m is not optimisers.whole_update
+    ],
+)
+def test_an_optimiser_and_its_peers_take_the_same_steps(make):
+    def change(contender):
+        torch.manual_seed(0)
+        params = parameters("ppo_mlp", torch.float64)
+        before, step = [param.detach().clone() for param in params], make(params)[contender]
+        grads = [param.grad.clone() for param in params]
+        for _ in range(3):
+            step()
+            for param, grad in zip(params, grads, strict=True):
+                param.grad.copy_(grad)  # schedulefree uses gradients as scratch space
+        return [param.detach() - start for param, start in zip(params, before, strict=True)]
+
+    ours = change("ours")
+    assert all(x.any() for x in ours)
+    for peer in make(parameters("ppo_mlp")).keys() - {"ours"}:
+        torch.testing.assert_close(ours, change(peer), rtol=1e-5, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    "rule, is_recipe", [(features.adamw, False), (features.adamw_recipe, True)]
+)
+def test_both_fused_adamws_are_the_chain_and_only_one_is_a_recipe(rule, is_recipe):
+    settings, fused = features.SETTINGS | {"lr": 0.1}, fe.fuse(rule)
+    ours = [tensors("ppo_mlp") for _ in range(4)]
+    theirs = [[x.clone() for x in xs] for xs in ours]
+    fused(*ours, **settings)
+    features.adamw_chain(*theirs, **settings)
+    torch.testing.assert_close(ours, theirs)
+    assert (", 1 kernel" in str(fused.program(*ours, **settings))) == is_recipe
+
+
+@pytest.mark.parametrize("suite", [s for s in command.SUITES if not s.endswith("_1_thread")])
+def test_a_suite_measures_nothing_that_is_not_wanted(suite, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    assert list(importlib.import_module(f"benchmarks.{suite}").run(lambda *_: False)) == []
+
+
+def test_durations_keep_three_digits():
+    shown = map(report.duration, (12.34, 9.997e-4, 2.5e-4, 4e-8))
+    assert list(shown) == ["12.3 s", "1 ms", "250 µs", "40 ns"]
+
+
+def result(case, ours, target="", workload="tiny"):
+    return Result(case, workload, {"ours": ours, "foreach": 1.0, "loop": 9.0, "limit": 0.1}, target)
+
+
+def test_a_regression_is_a_ratio_that_fell():
+    before = [result("a", 0.5), result("b", 0.5)]
+    now = [result("a", 0.8), result("b", 0.52), result("new", 3.0)]
+    assert report.regressions(now, before) == ["a on tiny: 2.00x became 1.25x"]
+
+
+RESULTS = {suite: [] for suite in command.SUITES} | {
+    "core": [result("add_", 0.25, "6x"), result("total_norm", 0.99), result("slow", 2.0)],
+    "features": [Result("import", "after torch", {"ours": 0.2, "budget": 0.15}, "1x")],
+    "sweep": [result("exp", 0.125, "0.95x"), result("sin", 2.0, "0.95x")],
+}
+
+
+def test_a_saved_run_loads(tmp_path):
+    command.save(tmp_path / "run.json", "a machine", RESULTS)
+    assert command.load(tmp_path / "run.json") == ("a machine", RESULTS)
+
+
+@pytest.fixture
+def publish(tmp_path):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "docs").mkdir()
+    shutil.copy(ROOT / "docs" / "performance.md", tmp_path / "docs")
+    module = importlib.import_module("benchmarks.publish")
+    return lambda: module.publish("a machine", RESULTS, tmp_path)
+
+
+def test_publishing_shows_misses_ties_and_losses_and_keeps_the_prose(publish, tmp_path):
+    readme, page = tmp_path / "README.md", tmp_path / "docs" / "performance.md"
+    readme.write_text("before\n<!-- headline -->\nold\n<!-- /headline -->\nafter\n")
+    publish()
+    text = page.read_text(encoding="utf-8")
+    for expected in (
+        "**Missed targets:** `add_` on tiny; `import` on after torch.",
+        "**Ties:** `total_norm` on tiny.",
+        "**Losses:** `slow` on tiny.",
+        "under 150 ms **missed**",
+        "| all | tiny | 2.0x | 2 | 1 | 1 |",
+        "`sin` 0.50",
+        "## Method",
+    ):
+        assert expected in text
+    before, *headline, after = readme.read_text().splitlines()
+    assert (before, after) == ("before", "after")
+    assert "| `add_` | 4.0x |" in headline
+    assert "old" not in headline
+    assert "total_norm" in page.with_suffix(".svg").read_text(encoding="utf-8")
+    publish()
+    assert page.read_text(encoding="utf-8") == text
+
+
+def test_a_page_without_its_marks_stops_publishing_before_any_write(publish, tmp_path):
+    (tmp_path / "README.md").write_text("no marks")
+    with pytest.raises(ValueError, match="headline"):
+        publish()
+    assert "a machine" not in (tmp_path / "docs" / "performance.md").read_text(encoding="utf-8")

@@ -1,0 +1,69 @@
+"""Short runs of the examples, which must show what they say they show."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module
+
+
+def test_the_transformer_script_shows_matching_losses_and_both_times(tmp_path):
+    command = [sys.executable, EXAMPLES / "transformer.py", "--steps", "10"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    rows = {line.split()[0]: line.split()[1:] for line in printed.splitlines() if line}
+    first, last = ([float(loss) for loss in rows[step]] for step in ("0", "10"))
+    assert last == pytest.approx([last[0]] * 3, abs=1e-3)
+    assert last[0] < first[0] - 0.5
+    for words in ("clip + AdamW", "end to end", "gain over default", "gain over fused"):
+        assert words in printed
+
+
+def test_maml_has_the_meta_gradients_of_a_loop(example):
+    maml = example("maml")
+    weights, rates = maml.initial()
+    weights, rates = [weight.double() for weight in weights], rates.double()
+    assert maml.gap_to_loop(weights, rates, maml.waves(3).double()) < 1e-12
+
+
+def test_maml_learns_to_adapt(example):
+    errors = example("maml").train(steps=100)
+    assert errors[-1] < 0.85 * errors[0]
+
+
+def test_ppo_learns(example):
+    pytest.importorskip("gymnasium")
+    run = example("comparison").Run("ours")
+    returns = [score for _, score in example("ppo").train(run, steps=8000)]
+    assert returns[1] < 40  # a random policy's
+    assert returns[-1] > 80
+    assert run.update_seconds > 0
+
+
+def test_fine_tuning_follows_pytorch(example):
+    pytest.importorskip("transformers")
+    finetune, comparison = example("finetune"), example("comparison")
+
+    def losses(contender):
+        run = comparison.Run(contender)
+        return [loss for _, loss in finetune.train(run, steps=4, batch=4, name=finetune.MODEL)]
+
+    try:
+        expected = losses("fused")
+    except OSError:
+        pytest.skip(f"{finetune.MODEL} cannot be downloaded")
+    assert losses("ours") == pytest.approx(expected, abs=1e-4)
+
+
+def test_bfloat16_follows_float32_only_with_stochastic_rounding(example):
+    losses = example("bfloat16").compare(steps=60)
+    assert losses["bfloat16, stochastic"] == pytest.approx(losses["float32"], abs=0.02)
+    assert losses["bfloat16, nearest"] > losses["float32"] + 0.2
