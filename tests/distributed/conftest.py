@@ -1,4 +1,11 @@
+import sys
+from pathlib import Path
+
 import pytest
+
+# The ranks inherit this path, and import the test modules through it too.
+sys.path.append(str(Path(__file__).parent))
+
 from ranks import Ranks
 
 

@@ -20,10 +20,11 @@ import torch_foreach as fe
 
 WORLD = 4
 PATIENCE = 120  # seconds
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo"}
 
 
 def _serve(rank, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     timeout = datetime.timedelta(seconds=PATIENCE)
@@ -58,7 +59,7 @@ class Ranks:
         if not self.processes:
             self.start()
         for pipe in self.pipes:
-            pipe.send((function.__module__, function.__name__, arguments))
+            pipe.send((function.__module__.rpartition(".")[2], function.__name__, arguments))
         waiting, errors = list(self.pipes), []
         # After one failure, the others may be stuck in a collective.
         while waiting and (
