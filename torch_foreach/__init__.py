@@ -1,6 +1,6 @@
 """Maths over a whole list of tensors, in one parallel pass, at the speed of memory."""
 
-from . import _host, optim
+from . import _host, cuda, optim
 from ._api import FUNCTIONS as _FUNCTIONS
 from ._averaging import EMA, average
 from ._cast import cast
@@ -19,6 +19,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
+    "cuda",
     "explain",
     "fuse",
     "get_total_norm",

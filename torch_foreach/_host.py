@@ -1,9 +1,10 @@
 """What the engine calls back into. Each function takes a graph's text, forms and arguments."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,12 @@ from ._table import OPS
 
 _BACKENDS = (_cuda,)
 _REHEARSED: set[tuple[Any, ...]] = set()
+_KIND_OF_TENSOR = operator.attrgetter("__class__", "device", "dtype", "layout", "ndim", "is_nested")
+
+
+class _Route(NamedTuple):
+    backend: Callable[[Graph, str, list[Any], list[int]], Outputs]
+    gpu: torch.device | None
 
 
 def _miniature(value: Any) -> Any:
@@ -45,6 +52,18 @@ def _rehearse(graph: Graph, arguments: list[Any], entry: int) -> None:
         _REHEARSED.add((graph, kinds))
 
 
+def _firsts_alike(forms: str, values: list[Any], entries: list[int]) -> dict[int, int]:
+    """For each entry, the first with the same kinds of argument, which can stand for it."""
+    columns = [
+        map(_KIND_OF_TENSOR if form == "L" else type, map(value.__getitem__, entries))
+        for form, value in zip(forms, values, strict=True)
+        if form in "LM"
+    ]
+    firsts: dict[tuple[Any, ...], int] = {}
+    kinds = zip(*columns, strict=True)
+    return dict(zip(entries, map(firsts.setdefault, kinds, entries), strict=True))
+
+
 def hand_over(
     text: str, forms: str, values: list[Any], entries: list[int]
 ) -> Callable[[int, int], Outputs]:
@@ -55,23 +74,59 @@ def hand_over(
     # This comes before any device's backend, which then gets the local shards in a call of its own.
     if distributed := _distributed.backend_for(forms, values):
         return distributed.hand_over(graph, forms, values, entries)
-    for entry in entries if graph.writes else ():
-        _rehearse(graph, entry_of(forms, values, entry), entry)
-    return lambda first, last: _run_elsewhere(graph, forms, values, entries[first:last])
+    firsts = _firsts_alike(forms, values, entries)
+    routes = {
+        first: _route(graph, forms, values, first) for first in dict.fromkeys(firsts.values())
+    }
+    for first, (_, gpu) in routes.items() if graph.writes else ():
+        _rehearse(graph, entry_of(forms, _scalars_on(gpu, graph, forms, values), first), first)
+
+    def run_slice(start: int, stop: int) -> Outputs:
+        outputs: list[list[Tensor]] = [[] for _ in graph.returns]
+        for (backend, gpu), stretch in groupby(entries[start:stop], lambda e: routes[firsts[e]]):
+            parts = backend(graph, forms, _scalars_on(gpu, graph, forms, values), list(stretch))
+            for output, part in zip(outputs, parts, strict=True):
+                output += part
+        return list(outputs)
+
+    return run_slice
 
 
-def _run_elsewhere(graph: Graph, forms: str, values: list[Any], entries: list[int]) -> Outputs:
-    """Gives each stretch of entries to the backend that claims it, in list order."""
+def _route(graph: Graph, forms: str, values: list[Any], entry: int) -> _Route:
+    tensors = {a: values[a][entry] for a, form in enumerate(forms) if form == "L"}
+    swept = [x for a, x in tensors.items() if graph.role(a) != "scalar"]
+    gpu = next((x.device for x in swept if x.is_cuda), None)
+    scalars = [tensors.get(a, values[a]) for a in _read_only_scalars(graph, forms)]
+    if gpu is None and any(x.is_cuda for x in scalars):
+        return _Route(_run_again, None)
+    claims = (backend.run for backend in _BACKENDS if backend.claims([*tensors.values()]))
+    return _Route(next(claims, loop), gpu)
 
-    def backend_for(entry: int) -> Callable[..., Outputs]:
-        tensors = [value[entry] for form, value in zip(forms, values, strict=True) if form == "L"]
-        return next((backend.run for backend in _BACKENDS if backend.claims(tensors)), loop)
 
-    outputs: list[list[Tensor]] = [[] for _ in graph.returns]
-    for backend, stretch in groupby(entries, backend_for):
-        for output, part in zip(outputs, backend(graph, forms, values, list(stretch)), strict=True):
-            output += part
-    return list(outputs)
+def _run_again(graph: Graph, forms: str, values: list[Any], entries: list[int]) -> Outputs:
+    """For entries that the engine may take after all, now that their scalars are on the CPU."""
+    return run(graph, forms, select(forms, values, entries))
+
+
+@functools.cache
+def _read_only_scalars(graph: Graph, forms: str) -> list[int]:
+    return [
+        a
+        for a, form in enumerate(forms)
+        if form == "T" or (form == "L" and graph.role(a) == "scalar" and a not in graph.writes)
+    ]
+
+
+def _scalars_on(gpu: torch.device | None, graph: Graph, forms: str, values: list[Any]) -> list[Any]:
+    """A scalar on one GPU, such as the norm that clips a list, serves entries on any device."""
+
+    def moved(x: Tensor) -> Tensor:
+        return x if not x.is_cuda else x.to(gpu) if gpu else x.cpu()
+
+    values = list(values)
+    for a in _read_only_scalars(graph, forms):
+        values[a] = moved(values[a]) if forms[a] == "T" else list(map(moved, values[a]))
+    return values
 
 
 def one_by_one(text: str, forms: str, values: list[Any]) -> Outputs:

@@ -1,7 +1,9 @@
 """Runs each test on both paths: on a GPU if there is one, and else on the CPU standing in."""
 
 import contextlib
+import inspect
 import math
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_foreach import _cuda, cuda
-
+from torch_foreach._cuda.expressions import ELEMENTWISE
 
 
 class StandIn(torch.Tensor):
@@ -23,6 +25,9 @@ class StandIn(torch.Tensor):
         if function.__name__ in ("item", "tolist", "__bool__", "__int__", "__float__"):
             assert cls.may_synchronise, f"{function.__name__} would wait for the device"
         return super().__torch_function__(function, types, args, kwargs)
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor).clone()
 
 
 class Device:
@@ -68,30 +73,17 @@ def stand_in_for_a_gpu(patch):
     _cuda.PLAIN_TYPES.add(StandIn)
 
 
-def _in_torch(function):
-    return lambda x: function(torch.from_numpy(x.copy())).numpy()
+def _logb(x):
+    return np.where(np.isfinite(x), np.where(x == 0, -math.inf, np.frexp(x)[1] - 1), np.abs(x))
 
 
-# Triton's interpreter has no libdevice. With these in its place, the lines that call it are tested.
-LIBDEVICE = {
-    **{
-        name: getattr(np, name)
-        for name in (
-            *("cbrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "rint", "hypot"),
-            *("sin", "cos", "tan", "sinh", "cosh", "tanh", "fmod"),
-        )
-    },
-    **{
-        "a" + name: getattr(np, "arc" + name)
-        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-    },
-    **{name: _in_torch(getattr(torch, name)) for name in ("erf", "erfc", "lgamma")},
-    "pow": np.power,
-    "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32)),
-    "logb": lambda x: np.where(
-        np.isfinite(x), np.where(x == 0, -math.inf, np.frexp(x)[1] - 1), np.abs(x)
-    ),
-}
+def in_place_of_libdevice(name):
+    """Triton's interpreter has no libdevice. With these, the lines that call it are tested."""
+    own = {"logb": _logb, "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32))}
+    if function := own.get(name) or getattr(np, name, None):
+        return function
+    function = getattr(torch, name, None) or getattr(torch.special, name)
+    return lambda *blocks: function(*map(torch.from_numpy, blocks)).numpy()
 
 
 def interpret_kernels(patch):
@@ -100,6 +92,8 @@ def interpret_kernels(patch):
     import triton.language as tl
     from triton.language.extra import libdevice
     from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+    from torch_foreach._cuda import functions
 
     def on_blocks(function):
         def call(x, *rest):
@@ -129,8 +123,10 @@ def interpret_kernels(patch):
 
     patch.setattr(triton.JITFunction, "__getitem__", launcher)
     patch.setattr(triton.JITFunction, "__call__", call)
-    for name, function in LIBDEVICE.items():
-        patch.setattr(libdevice, name, on_blocks(function))
+    for name in set(
+        re.findall(r"libdevice\.(\w+)", f"{ELEMENTWISE} {inspect.getsource(functions)}")
+    ):
+        patch.setattr(libdevice, name, on_blocks(in_place_of_libdevice(name)))
 
 
 @pytest.fixture(params=["chain", "kernels"])

@@ -38,8 +38,12 @@ def source_of(name, dtypes, parameter=1, folds=()):
         inputs = []
         for k in range(op.operands):
             inputs.append(builder.add("list", literal=f"x{len(kinds)}"))
-            kinds.append(Kind(torch.bool if (name, k) == ("where", 0) else dtype, Place.ELEMENTS, 1))
-        results.append(builder.add(name, *inputs, *[builder.number(parameter)] * (op.inputs - k - 1)))
+            kinds.append(
+                Kind(torch.bool if (name, k) == ("where", 0) else dtype, Place.ELEMENTS, 1)
+            )
+        results.append(
+            builder.add(name, *inputs, *[builder.number(parameter)] * (op.inputs - k - 1))
+        )
     (sweep,) = lower(builder.finish(results), tuple(kinds), torch.float32).passes
     return source.write(sweep, folds * len(dtypes))
 
@@ -86,7 +90,9 @@ def test_every_optimiser_compiles(name, device, monkeypatch):
     from torch_foreach._cuda import chain
 
     passes, run = [], chain.run
-    monkeypatch.setattr(chain, "run", lambda sweep, *rest: passes.append(sweep) or run(sweep, *rest))
+    monkeypatch.setattr(
+        chain, "run", lambda sweep, *rest: passes.append(sweep) or run(sweep, *rest)
+    )
     param, grad = device.put([torch.ones(4, dtype=torch.bfloat16)] * 2)
     param.grad = grad
     optimizer = getattr(fe.optim, name)([param], lr=0.1, max_grad_norm=1.0, rounding="stochastic")

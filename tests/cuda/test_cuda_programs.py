@@ -1,11 +1,8 @@
-"""Fused programs on both paths: passes, layouts, shared memory, and what the host does meanwhile."""
-
-import subprocess
-import sys
+"""Fused programs on both paths: passes, layouts, shared memory, and the host's share."""
 
 import pytest
 import torch
-from support import assert_close, assert_same, clones, each, layouts, sample, samples
+from support import assert_close, assert_same, clones, each, layouts, run_python, sample, samples
 
 import torch_foreach as fe
 from torch_foreach import cuda
@@ -20,7 +17,9 @@ def blend(x, y, *, weight):
 
 
 def blended(xs, ys, weight):
-    return [(x.double() * (1 - weight) + 0.3 * y.double() ** 2) for x, y in zip(xs, ys, strict=True)]
+    return [
+        (x.double() * (1 - weight) + 0.3 * y.double() ** 2) for x, y in zip(xs, ys, strict=True)
+    ]
 
 
 def floats(tensors):
@@ -148,6 +147,32 @@ def test_shared_memory_is_updated_in_list_order(device):
     assert_close(device.get(there), buffers)
 
 
+def test_a_repeated_call_notices_what_changed_in_its_tensors(device):
+    buffers = samples([(4, 4), (4, 4), (4, 4)])
+    there = device.put(buffers)
+    calls = [
+        lambda x, y, z: ([x, y], [z, z]),
+        lambda x, y, z: ([x, y], [z.T, z]),  # the same addresses and shapes
+        lambda x, y, z: ([x, y], [z[0], z]),
+        lambda x, y, z: ([x, y], [z, x]),  # the second entry now depends on the first
+        lambda x, y, z: ([x, y], [z, z.view(torch.int32).sign()]),
+    ]
+    for lists in calls * 2:
+        blend(*lists(*there), weight=0.25)
+        for x, y in zip(*lists(*buffers), strict=True):
+            blend.__wrapped__(x, y, weight=0.25)
+        assert_close(device.get(there), buffers)
+
+
+def test_a_scalar_on_the_gpu_serves_entries_on_the_cpu(device):
+    xs, ys = samples(SHAPES), samples(SHAPES)
+    mixed = [[device.put(x), y.clone(), device.put(z)] for x, y, z in (xs, ys)]
+    with fe.explain() as report:
+        blend(*mixed, weight=device.put(torch.tensor(0.25)))
+    assert_close(device.get(mixed[0]), floats(blended(xs, ys, 0.25)))
+    assert [entry.path for entry in report.calls[0].entries] == ["dense"]
+
+
 def test_a_scalar_is_read_before_it_is_written(device):
     xs = samples([(4,), (4,)])
     there = device.put(xs)
@@ -215,16 +240,19 @@ def test_tables_are_sent_only_when_they_change(device, monkeypatch):
 
 
 def test_the_switch_is_off_and_imports_nothing():
-    script = (
-        "import sys, torch_foreach.cuda as cuda\n"
-        "assert not cuda.uses_generated_kernels()\n"
-        "assert not [m for m in sys.modules if m == 'triton' or 'foreach._cuda.' in m]\n"
-        "sys.modules['triton'] = None\n"
-        "import torch_foreach._cuda.execute\n"
-        "cuda.use_generated_kernels()"
-    )
-    errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert "Triton is not installed" in errors.splitlines()[-1]
+    done = run_python("""
+        import sys, torch
+        before = set(sys.modules)
+        import torch_foreach as fe
+        assert not fe.cuda.uses_generated_kernels()
+        heavy = ("triton", "torch.distributed.", "torch._dynamo", "torch_foreach._cuda.")
+        assert not [name for name in sys.modules.keys() - before if name.startswith(heavy)]
+        assert "triton" not in sys.modules
+        sys.modules["triton"] = None
+        import torch_foreach._cuda.execute
+        fe.cuda.use_generated_kernels()
+    """)
+    assert "Triton is not installed" in done.stderr.splitlines()[-1]
 
 
 def test_the_switch_is_put_back(device):

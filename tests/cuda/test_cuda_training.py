@@ -130,10 +130,26 @@ def test_clipping(order, device):
     check_clipping(device.put, device, order)
 
 
-@pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("places", [("cuda", "cpu", "cuda"), ("cpu", "cuda", "cuda")])
-def test_clipping_over_mixed_devices(places, device):
-    check_clipping(lambda xs: [x.to(p) for x, p in zip(xs, places, strict=True)], device)
+def all_but(on_cpu, device):
+    return lambda xs: [x.clone() if k == on_cpu else device.put(x) for k, x in enumerate(xs)]
+
+
+@each("on_cpu", [0, 1])
+def test_clipping_over_mixed_devices(on_cpu, device):
+    check_clipping(all_but(on_cpu, device), device)
+
+
+@each("on_cpu", [0, 1])
+def test_a_clipped_step_over_mixed_devices(on_cpu, device):
+    start, gradients = samples(SHAPES), [samples(SHAPES) for _ in range(2)]
+    place, theirs = all_but(on_cpu, device), doubles(start)
+    ours = place(start)
+    steps(fe.optim.AdamW(ours, lr=0.1, eps=1e-2, max_grad_norm=1.0), ours, map(place, gradients))
+    reference = torch.optim.AdamW(theirs, lr=0.1, eps=1e-2)
+    for grads in map(doubles, gradients):
+        norm = torch.cat([grad.flatten() for grad in grads]).norm()
+        steps(reference, theirs, [[grad / (norm + 1e-6) for grad in grads]])
+    assert_same_change(device.get(ours), theirs, start)
 
 
 def test_ema_of_a_bfloat16_model_is_float32(device):

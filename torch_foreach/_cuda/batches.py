@@ -2,7 +2,8 @@
 
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -19,6 +20,12 @@ _DTYPES = {
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 }
 _UNUSED = Kind(torch.float64, Place.HOST, None)
+_FACTS: tuple[Callable[[Tensor], Any], ...] = (
+    operator.attrgetter("is_cuda", "device", "dtype", "shape", "requires_grad"),
+    Tensor.data_ptr,
+    Tensor.stride,
+    Tensor.is_neg,
+)
 
 
 class Layout(enum.Enum):
@@ -41,10 +48,55 @@ class Batch(NamedTuple):
         return self.leads[0].device
 
 
+class _Part(NamedTuple):
+    """A batch without its tensors, which a cache must not keep alive."""
+
+    entries: list[int]
+    lead: int = 0  # the argument with the leads
+    signature: Signature = ()  # empty if the entries are left to the loop
+    layout: Layout = Layout.BROADCAST
+
+
 def divide(
     graph: Graph, forms: str, values: Sequence[Any], entries: list[int]
-) -> Iterator[Batch | list[int]]:
+) -> list[Batch | list[int]]:
     """Batches, and lists of the entries that are left to the loop, in the order to run them."""
+    # Sorting takes longer than a GPU takes for the step, and training repeats the same calls.
+    fingerprint = _fingerprint(forms, values, entries)
+    slot = _slot(graph, forms, torch.is_grad_enabled(), fingerprint) if fingerprint else []
+    if not slot:
+        slot[:] = _sort(graph, forms, values, entries)
+
+    def batch_of(part: _Part) -> Batch:
+        own = select(forms, values, part.entries)
+        return Batch(part.entries, own, own[part.lead], part.signature, part.layout)
+
+    return [batch_of(part) if part.signature else part.entries for part in slot]
+
+
+@functools.lru_cache(maxsize=64)
+def _slot(*key: Any) -> list[_Part]:
+    return []
+
+
+def _fingerprint(forms: str, values: Sequence[Any], entries: list[int]) -> tuple[Any, ...] | None:
+    """All that `_sort` looks at, or None if some tensor has no strides."""
+    facts: list[Any] = [tuple(entries)]
+    for form, value in zip(forms, values, strict=True):
+        if form == "L":
+            tensors = [value[entry] for entry in entries]
+            try:
+                facts += [tuple(map(read, tensors)) for read in _FACTS]
+            except RuntimeError:
+                return None
+        elif form == "M":
+            facts.append(tuple(map(type, value)))
+        else:
+            facts.append(_FACTS[0](value) if form == "T" else type(value))
+    return tuple(facts)
+
+
+def _sort(graph: Graph, forms: str, values: Sequence[Any], entries: list[int]) -> Iterator[_Part]:
     lists = [a for a in sorted(graph.used) if forms[a] == "L"]
     swept = [a for a in lists if graph.role(a) != "scalar"]
     varied = [a for a in sorted(graph.used) if forms[a] in "LM" and a not in swept]
@@ -54,8 +106,8 @@ def divide(
         shared = _sweep_key([values[a][entry] for a in swept])
         return shared and (*shared, *[_scalar_key(values[a][entry]) for a in varied])
 
-    def batch_of(members: list[int]) -> Batch | list[int]:
-        own = select(forms, values, members)
+    def part_of(members: list[int]) -> _Part:
+        own = select(forms, values, members[:1])
         kinds = [
             _kind(value[0] if forms[a] in "LM" else value, a in swept)
             if a in graph.used
@@ -64,27 +116,27 @@ def divide(
         ]
         signature, layout = tuple(filter(None, kinds)), _layout([own[a][0] for a in swept])
         if len(signature) < len(own) or (layout == Layout.BROADCAST and _borrows_shapes(graph)):
-            return members
-        return Batch(members, own, own[swept[0]], signature, layout)
+            return _Part(members)
+        return _Part(members, swept[0], signature, layout)
 
     keys = {entry: key_of(entry) if swept else None for entry in entries}
     # The memory behind the loop's entries is unknown, so nothing moves past them.
     for is_foreign, group in groupby(entries, lambda entry: keys[entry] is None):
         stretch = list(group)
         if is_foreign:
-            yield stretch
+            yield _Part(stretch)
             continue
         sharing: dict[int, bool] = {}
         if graph.writes:
-            spans = tuple([tuple([_span(values[a][e]) for e in stretch]) for a in watched])
-            sharing = _sharing(spans, tuple([a in graph.writes for a in watched]))
+            spans = [[_span(values[a][e]) for e in stretch] for a in watched]
+            sharing = _sharing(spans, [a in graph.writes for a in watched])
         alike: dict[Any, list[int]] = {}
         for position, entry in enumerate(stretch):
             if position not in sharing:
                 alike.setdefault(keys[entry], []).append(entry)
-        yield from map(batch_of, alike.values())
+        yield from map(part_of, alike.values())
         for position, with_itself in sorted(sharing.items()):
-            yield [stretch[position]] if with_itself else batch_of([stretch[position]])
+            yield (_Part if with_itself else part_of)([stretch[position]])
 
 
 def _sweep_key(tensors: list[Tensor]) -> tuple[Any, ...] | None:
@@ -108,7 +160,7 @@ def _scalar_key(value: Any) -> Any:
 def _kind(value: Any, is_swept: bool) -> Kind | None:
     if not isinstance(value, Tensor):
         dtype = NUMBER_DTYPES.get(type(value))
-        return dtype and Kind(dtype, Place.HOST, None)
+        return None if dtype is None else Kind(dtype, Place.HOST, None)
     if value.dtype not in _DTYPES or (value.requires_grad and torch.is_grad_enabled()):
         return None
     if is_swept:
@@ -125,7 +177,9 @@ def _layout(tensors: list[Tensor]) -> Layout:
     if all([x.is_contiguous() for x in tensors]):
         return Layout.DENSE
     order = sorted(range(len(shape)), key=lead.stride, reverse=True)
-    return Layout.DENSE if all(x.permute(order).is_contiguous() for x in tensors) else Layout.STRIDED
+    return (
+        Layout.DENSE if all(x.permute(order).is_contiguous() for x in tensors) else Layout.STRIDED
+    )
 
 
 @functools.cache
@@ -149,10 +203,7 @@ def _end_of_storage(x: Tensor) -> int:
     return storage.data_ptr() + storage.nbytes() if x.data_ptr() else 0
 
 
-@functools.lru_cache(maxsize=64)
-def _sharing(
-    spans: tuple[tuple[tuple[int, int], ...], ...], written: tuple[bool, ...]
-) -> dict[int, bool]:
+def _sharing(spans: list[list[tuple[int, int]]], written: list[bool]) -> dict[int, bool]:
     """The entries with written memory in common, and whether each has some with itself."""
     uses = sorted(
         (start, end, entry, writes)

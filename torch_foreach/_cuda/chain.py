@@ -82,7 +82,9 @@ class _Chain:
         for index in sweep.elements:
             step = self.steps[index]
             if step.op == "argument":
-                self.lists[index] = self.targets.get(step.literal) or batch.values[step.literal][part]
+                self.lists[index] = (
+                    self.targets.get(step.literal) or batch.values[step.literal][part]
+                )
                 continue
             spent = [i for i in step.inputs if last_use[i] == index and i not in kept]
             first = self.steps[step.inputs[0]]

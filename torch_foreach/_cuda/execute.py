@@ -67,7 +67,9 @@ def gather(graph: Graph, forms: str, values: Sequence[Any], generates: bool) -> 
     if is_total and name == "norm" and values[1] != 0:
         # The square of a float32 norm is far from the limits of float64.
         is_safe = values[1] == 2 and torch.float64 not in dtypes
-        joined = torch.linalg.vector_norm(joined) if is_safe else chain.norms([joined], values[1])[0]
+        joined = (
+            torch.linalg.vector_norm(joined) if is_safe else chain.norms([joined], values[1])[0]
+        )
     elif is_total:
         joined = joined.all() if name == "all" else joined.sum()
     return joined.to(functools.reduce(torch.promote_types, dtypes))
@@ -182,14 +184,14 @@ def _with_numbers(forms: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
 def _checked_parts(
     graph: Graph, forms: str, values: Sequence[Any], entries: list[int]
 ) -> list[Batch | list[int]]:
-    """Integers would quietly wrap where the CPU refuses a number, so the planner sees them first."""
+    """Integers would wrap where the CPU refuses a number, so the planner sees them first."""
 
     def stand_in(form: str, value: Any) -> Any:
         if form == "L":
             return [torch.ones((1,) * x.dim(), dtype=x.dtype, device="cpu") for x in value]
         return torch.ones(value.shape, dtype=value.dtype, device="cpu") if form == "T" else value
 
-    parts = list(divide(graph, forms, values, entries))
+    parts = divide(graph, forms, values, entries)
     kinds = [kind for part in parts if isinstance(part, Batch) for kind in part.signature]
     if any(kind.place == Place.ELEMENTS and not kind.dtype.is_floating_point for kind in kinds):
         native.plan(graph.handle, *map(stand_in, forms, values))

@@ -92,7 +92,7 @@ ELEMENTWISE: dict[str, str | tuple[str, str | None]] = {
     "bitwise_xor": "x ^ y",
     "bitwise_not": "(0 - x) - 1",
     "bitwise_left_shift": "tl.where(y == shift_count(y), x << shift_count(y), 0)",
-    "bitwise_right_shift": "tl.where(y == shift_count(y), x >> shift_count(y), 0 - (x < 0).to(x.dtype))",
+    "bitwise_right_shift": "tl.where(y == shift_count(y), x >> shift_count(y), sign_fill(x))",
     # Internal
     "identity": "x",
     "spacing": "spacing(x, y, z)",

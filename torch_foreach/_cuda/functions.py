@@ -1,5 +1,6 @@
 """The Triton functions that generated kernels call."""
 
+# mypy: disable-error-code="import-untyped, import-not-found"
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -88,10 +89,7 @@ def sqrt(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def copysign(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    if y.dtype == tl.float32:
-        bits = y.to(tl.int32, bitcast=True)
-    else:
-        bits = y.to(tl.int64, bitcast=True)
+    bits = y.to(tl.int32 if y.dtype == tl.float32 else tl.int64, bitcast=True)
     return tl.where(bits < 0, tl.abs(x) * -1, tl.abs(x))
 
 
@@ -149,6 +147,12 @@ def exponent(x: tl.tensor) -> tl.tensor:
 def shift_count(count: tl.tensor) -> tl.tensor:
     """The count, wrapped into the range in which a shift is defined."""
     return count & (count.dtype.primitive_bitwidth - 1)
+
+
+@triton.jit
+def sign_fill(x: tl.tensor) -> tl.tensor:
+    """What is left when every bit is shifted out to the right."""
+    return 0 - (x < 0).to(x.dtype)
 
 
 @triton.jit

@@ -16,8 +16,9 @@ from .expressions import REDUCTIONS
 from .program import Pass, Step
 from .scalars import Scalars, as_numbers, upload
 
-# By default libdevice flushes subnormal floats to zero.
-OPTIONS = {"enable_reflect_ftz": False}
+# By default libdevice flushes subnormal floats to zero, and whether a product and a sum merge into
+# one rounding depends on Triton's version.
+OPTIONS = {"enable_reflect_ftz": False, "enable_fp_fusion": False}
 
 
 class _Queue(NamedTuple):
@@ -50,9 +51,9 @@ def run(sweep: Pass, batch: Batch, scalars: Scalars) -> list[list[Tensor]] | Non
         columns.append(outputs[-1] if argument is None else batch.values[argument])
 
     queue = _Queue(device, torch.cuda.current_stream(device).cuda_stream if on_gpu else 0)
-    sizes = tuple([x.numel() for x in batch.leads])
+    sizes = tuple(map(Tensor.numel, batch.leads))
     blocks = _blocks(queue, sizes)
-    table = _table(queue, sizes, tuple([tuple([x.data_ptr() for x in xs]) for xs in columns]))
+    table = _table(queue, sizes, tuple([tuple(map(Tensor.data_ptr, xs)) for xs in columns]))
     count = blocks.firsts[-1]
     partials = torch.empty(len(folds), count, dtype=torch.float64, device=device)
     words = _words(sweep, batch, scalars) if sweep.scalars else table

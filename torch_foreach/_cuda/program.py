@@ -1,4 +1,4 @@
-"""Lowers a graph to typed steps and passes, by the rules of Note [Passes] in csrc/plan/lower.cpp."""
+"""Lowers a graph to typed steps and passes, as in Note [Passes] in csrc/plan/lower.cpp."""
 
 import functools
 from collections.abc import Iterable
@@ -121,7 +121,9 @@ class _Lowering:
         dtype = self.types[index].dtype
         if index in self.graph.arguments:
             argument = self.graph.arguments.index(index)
-            return self.add(Step("argument", (), dtype, self.signature[argument].place, 0, argument))
+            return self.add(
+                Step("argument", (), dtype, self.signature[argument].place, 0, argument)
+            )
         if node.head in NUMBERS:
             return self.constant(node.number)
         inputs = [self.values[i] for i in node.inputs]
@@ -211,7 +213,9 @@ class _Lowering:
     def is_swept(self, value: int) -> bool:
         return self.steps[value].place == Place.ELEMENTS
 
-    def emit(self, op: str, inputs: list[int], dtype: torch.dtype, place: Place = Place.HOST) -> int:
+    def emit(
+        self, op: str, inputs: list[int], dtype: torch.dtype, place: Place = Place.HOST
+    ) -> int:
         place = max(place, *(self.steps[i].place for i in inputs))
         stage = max(self.steps[i].stage for i in inputs)
         return self.add(Step(op, tuple(inputs), dtype, place, stage))
