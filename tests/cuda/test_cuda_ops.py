@@ -193,6 +193,33 @@ def test_stochastic_rounding_is_unbiased(dtype, device, routes):
     assert "loop" not in routes
 
 
+def test_saturation(device):
+    xs = device.put([torch.tensor([1e30, -1e30, math.inf, -math.inf, math.nan, -127.6, 2.5])])
+    for dtype in (torch.int8, torch.uint8, torch.int32, torch.int64):
+        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        (y,) = fe.cast(xs, dtype, saturate=True)
+        assert y.tolist() == [high, low, high, low, 0, max(low, -128), 2]
+    for dtype in (torch.float16, torch.float8_e4m3fn):
+        (y,) = device.get(fe.cast(xs, dtype, saturate=True))
+        assert y[:4].tolist() == [torch.finfo(dtype).max, torch.finfo(dtype).min] * 2
+
+
+def test_truncation_and_tf32(device):
+    x = torch.rand(300) + 1  # where float16 has the ten fraction bits of tf32
+    there = device.put([x])
+    assert_same(device.get(fe.cast(there, "tf32")), [x.half().float()])
+    truncated = (x.view(torch.int32) & -(2**16)).view(torch.float32).bfloat16()
+    assert_same(device.get(fe.cast(there, torch.bfloat16, "zero")), [truncated])
+
+
+def test_float4_packs_and_unpacks(device):
+    sizes, packed = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), torch.arange(256)
+    values = torch.cat([sizes, -sizes])[torch.stack([packed & 15, packed >> 4], 1)].flatten()
+    (actual,) = fe.cast(device.put([values]), torch.float4_e2m1fn_x2)
+    assert actual.view(torch.uint8).tolist() == packed.tolist()
+    assert_same(device.get(fe.cast([actual], torch.float32)), [values])
+
+
 def test_filling_and_copying(device):
     xs, ys = device.put(samples(SHAPES)), samples(SHAPES, torch.bfloat16)
     fe.copy_(xs, device.put(ys))

@@ -1,8 +1,20 @@
 """Fused programs on both paths: passes, layouts, shared memory, and the host's share."""
 
+import random
+
 import pytest
 import torch
-from support import assert_close, assert_same, clones, each, layouts, run_python, sample, samples
+from support import (
+    INTEGER_TYPES,
+    assert_close,
+    assert_same,
+    clones,
+    each,
+    layouts,
+    run_python,
+    sample,
+    samples,
+)
 
 import torch_foreach as fe
 from torch_foreach import cuda
@@ -92,6 +104,48 @@ def test_everything_is_read_before_anything_is_written(device):
     for actual, expected in zip(results, [doubled, xs, xs, doubled, doubled], strict=True):
         assert_same(device.get(actual), expected)
     assert len({x.data_ptr() for tensors in results for x in tensors}) == 5 * len(SHAPES)
+
+
+FLOAT_FORMS = [
+    *("({} + {})", "({} - {})", "({} * {})", "({} / (1 + {}.abs()))", "torch.maximum({}, {})"),
+    *("(-{})", "{}.tanh()", "({} * s)", "(s - {})", "(2 / (3 + {}.abs()))", "{}.double()"),
+    *("torch.where(mask, {}, {})", "({} - a.mean())", "(a / (1 + ({} + b).norm()))"),
+    *("{}.clamp(-1, s + 3)", "({} * mask)", "{}.square()", "{}.clone()"),
+]
+INTEGER_FORMS = [
+    *("({} + {})", "({} - {})", "({} * {})", "({} ^ {})", "({} // 3)", "({} % -5)", "(~{})"),
+    *("({} >> 1)", "({} * s)", "torch.where({} < {}, a, b)", "{}.to(torch.int8)", "({} + a.sum())"),
+]
+
+
+def random_function(chance, forms):
+    def expression(depth=3):
+        if depth == 0 or chance.random() < 0.2:
+            return chance.choice("ab")
+        form = chance.choice(forms)
+        return form.format(*(expression(depth - 1) for _ in range(form.count("{}"))))
+
+    writes = chance.choices(["a += {} * 1", "b.copy_({})", "b *= {} * 1"], k=chance.randrange(3))
+    lines = [line.format(expression()) for line in [*writes, "return {} * 1"]]
+    exec("def f(a, b, mask, *, s): " + "; ".join(lines), names := {"torch": torch})
+    return names["f"]
+
+
+@each("seed", range(40))
+def test_random_programs_match_the_plain_function(seed, device, routes):
+    chance, is_float = random.Random(seed), seed % 3 > 0
+    function = random_function(chance, FLOAT_FORMS if is_float else INTEGER_FORMS)
+    dtypes = [torch.float32, torch.float64] if is_float else INTEGER_TYPES[2:]
+    shapes = [(3, 11), (7,), ()]
+    lists = [samples(shapes, dtype) for dtype in (*chance.choices(dtypes, k=2), torch.bool)]
+    there, s = device.put(lists), 0.75 if is_float else 3
+    actual = fe.fuse(function)(*there, s=s)
+    expected = [function(*row, s=s) for row in zip(*lists, strict=True)]
+    for found, wanted in zip([actual, *there], [expected, *lists], strict=True):
+        # Sums cancel, so errors go by the largest value, not by each result.
+        size = max(1, *(y.double().abs().max().item() for y in wanted))
+        assert_close(device.get(found), wanted, rtol=0, atol=1e-5 * size * is_float)
+    assert "loop" not in routes
 
 
 def test_each_entry_takes_the_best_path_for_its_layout(device, routes):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import assert_close, clones, each, samples
+from support import assert_close, assert_same, clones, each, samples
 
 import torch_foreach as fe
 
@@ -162,6 +162,14 @@ def test_ema_of_a_bfloat16_model_is_float32(device):
     expected = [a.double().lerp(b.double(), 0.001) for a, b in zip(start, later, strict=True)]
     averages = device.get(list(ema.state_dict()["averages"].values()))
     assert_same_change(averages, expected, start)
+
+
+def test_average(device):
+    models = [[*samples(SHAPES, torch.bfloat16), torch.tensor(k)] for k in range(2)]
+    *means, count = device.get(fe.average(device.put(models), weights=[1, 3]))
+    pairs = zip(models[0][:-1], models[1][:-1], strict=True)
+    assert_same(means, [((a.double() + 3 * b.double()) / 4).bfloat16() for a, b in pairs])
+    assert count == 0
 
 
 def test_stochastic_rounding_keeps_small_updates(device, routes):
