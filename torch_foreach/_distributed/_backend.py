@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from .._arguments import entry_count
 from .._graph import Graph
@@ -60,9 +59,8 @@ def hand_over(
         part = call.part(stretch)
         with torch.no_grad():  # a shard may require grad though its DTensor does not
             outputs = _run(part, [leads[p] for p in stretch])
-        for argument in graph.writes:
-            written = part.values[argument]
-            torch.autograd.graph.increment_version([x for x in written if isinstance(x, DTensor)])
+        for argument in graph.writes:  # the engine has seen only the shards
+            torch.autograd.graph.increment_version(part.values[argument])
         return outputs
 
     return run_stretch

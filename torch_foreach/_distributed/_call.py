@@ -67,7 +67,7 @@ def _shards(tensors: Sequence[Tensor]) -> list[Tensor]:
     try:
         return list(map(shard_of, tensors))
     except AttributeError:
-        return list(map(local, tensors))
+        return list(tensors if set(map(type, tensors)) == {Tensor} else map(local, tensors))
 
 
 def interleave(call: Call, parts: Iterable[tuple[Sequence[int], Outputs]]) -> Outputs:

@@ -5,6 +5,8 @@ shard: only at shapes, meshes and placements.
 """
 
 from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -39,7 +41,8 @@ def _all_match(call: Call) -> bool:
             return False
     except AttributeError:
         return False
-    placements = {layout[2] for layout in layouts}
+    # Hashing a placement is Python, and comparing it with its neighbour is not.
+    placements = [each for each, _ in groupby(map(itemgetter(2), layouts))]
     return scalars <= {Tensor} and not any(p.is_partial() for each in placements for p in each)
 
 
