@@ -172,7 +172,7 @@ SPECIAL = {
 
 
 def single(name):
-    return SPECIAL.get(name) or getattr(torch, name)
+    return SPECIAL.get(name) or getattr(torch, name, None) or getattr(F, name)
 
 
 def loop(name, *arguments, **options):

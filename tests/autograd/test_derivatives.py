@@ -32,7 +32,7 @@ with torch.no_grad():
     REDUCTIONS = [case for case in REDUCTION_CASES if is_differentiable(case)]
 
 
-def check(function, *arguments):
+def check(function, *arguments, fast=True):
     """First and second order, backward and forward. Each argument is a tensor or a list of them."""
     flat, spec = torch.utils._pytree.tree_flatten(arguments)
 
@@ -40,7 +40,8 @@ def check(function, *arguments):
         return function(*torch.utils._pytree.tree_unflatten(tensors, spec))
 
     assert gradcheck(flattened, flat, check_forward_ad=True, check_batched_grad=True)
-    assert gradgradcheck(flattened, flat, check_fwd_over_rev=True, fast_mode=True)
+    # Its fast mode loses count when only some gradients depend on the inputs, as for a step function.
+    assert gradgradcheck(flattened, flat, check_fwd_over_rev=True, fast_mode=fast)
 
 
 @each("case", CASES + REDUCTIONS)
@@ -57,7 +58,7 @@ def test_in_place_on_non_leaves_and_views(case):
         case(*lists, suffix="_")
         return tuple(bases)
 
-    check(in_place, *inputs(case, [(2,), (3,)]))
+    check(in_place, *inputs(case, [(2,), (3,)]), fast=False)
 
 
 @each("case", [case for case in CASES if case.op.operands > 1])
@@ -92,7 +93,7 @@ def test_totals_and_conversions():
     check(fe.total_sum, xs)
     check(fe.total_dot, xs, ys)
     check(fe.clone, xs)
-    check(lambda xs, ys: tuple(fe.copy_(fe.clone(xs), ys)), xs, leaves([(), (2,)]))
+    check(lambda xs, ys: tuple(fe.copy_(fe.clone(xs), ys)), xs, leaves([(), (2,)]), fast=False)
     check(lambda xs: tuple(pair.mantissa for pair in fe.frexp(xs)), xs)
 
 

@@ -113,10 +113,12 @@ def test_cast_takes_mappings_out_and_gradients():
 
 @each("dtype", COMMON_TYPES)
 def test_fill_and_zero(dtype):
-    xs = [*samples(dtype=dtype), *layouts((2, 3, 4, 5), dtype).values(), sample((1,), dtype).expand(4)]
+    xs = [*samples(dtype=dtype), *layouts((2, 3, 4, 5), dtype).values()]
     with natively():
         assert_same(fe.fill_(xs, 3), [torch.full_like(x, 3) for x in xs])
         assert_same(fe.zero_(xs), [torch.zeros_like(x) for x in xs])
+    expanded = sample((1,), dtype).expand(4)  # which only a fill may write to
+    assert_same(fe.fill_([expanded], 1), [torch.ones(4, dtype=dtype)])
 
 
 @each("memory_format", [torch.preserve_format, torch.contiguous_format, torch.channels_last])
