@@ -72,7 +72,12 @@ class Result:
         return not self.target or self.speedup >= float(self.target.removesuffix("x"))
 
 
-def interleaved(contenders: Contenders, rounds: int = 9, batch: float = 0.02, within: dict[str, Any] | None = None) -> dict[str, float]:
+def interleaved(
+    contenders: Contenders,
+    rounds: int = 9,
+    batch: float = 0.02,
+    within: dict[str, Any] | None = None,
+) -> dict[str, float]:
     """The median seconds for a call. Contenders take turns, so that drift hits all alike.
 
     A turn starts with a call that is not timed, so each finds its own data in the cache, as it

@@ -95,7 +95,11 @@ CASES: dict[str, Callable[[list[Tensor]], Pair]] = {
     "mm": mm,
 }
 TARGETS = {(case, "lora_r8"): "2x" for case in CASES} | {(case, "resnet50"): "1x" for case in CASES}
-TARGETS |= {("mm", "lora_r8"): "1.2x", ("normal_", "resnet50"): "2x", ("copy_ transposed", "matrices"): "2x"}
+TARGETS |= {
+    ("mm", "lora_r8"): "1.2x",
+    ("normal_", "resnet50"): "2x",
+    ("copy_ transposed", "matrices"): "2x",
+}
 
 
 def accelerated(workload: str) -> dict[str, float]:

@@ -6,7 +6,9 @@ from support import sample
 
 GUARD = 40
 
-shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 3, 5, 17, 33]), max_size=3).map(tuple) | st.sampled_from([(256,), (2100,), (70, 130), (9, 2, 600)])
+shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 3, 5, 17, 33]), max_size=3).map(
+    tuple
+) | st.sampled_from([(256,), (2100,), (70, 130), (9, 2, 600)])
 
 
 class Arena:
@@ -21,8 +23,14 @@ class Arena:
         """Returns the tensor's number."""
         strides, extent = [0] * len(shape), 1
         plain = self.draw(st.booleans())
-        for dim in reversed(range(len(shape))) if plain else self.draw(st.permutations(range(len(shape)))):
-            strides[dim] = extent if plain else self.draw(st.sampled_from([extent, extent, extent + 1, 2 * extent]))
+        for dim in (
+            reversed(range(len(shape))) if plain else self.draw(st.permutations(range(len(shape))))
+        ):
+            strides[dim] = (
+                extent
+                if plain
+                else self.draw(st.sampled_from([extent, extent, extent + 1, 2 * extent]))
+            )
             extent = strides[dim] * max(shape[dim], 1)
         offset = GUARD + self.draw(st.integers(0, 3))
         self.buffers.append(sample((offset + extent + GUARD,), dtype))
@@ -31,8 +39,16 @@ class Arena:
 
     def any(self, shape, dtype):
         """A new tensor, or now and then one that exists already."""
-        known = [n for n, view in enumerate(self.views) if view[1] == shape and self.buffers[view[0]].dtype == dtype]
-        return self.draw(st.sampled_from(known)) if known and self.draw(st.integers(0, 3)) == 0 else self.new(shape, dtype)
+        known = [
+            n
+            for n, view in enumerate(self.views)
+            if view[1] == shape and self.buffers[view[0]].dtype == dtype
+        ]
+        return (
+            self.draw(st.sampled_from(known))
+            if known and self.draw(st.integers(0, 3)) == 0
+            else self.new(shape, dtype)
+        )
 
     def broadcasting_to(self, shape, dtype):
         if self.draw(st.integers(0, 2)) == 0:

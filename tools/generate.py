@@ -132,12 +132,16 @@ def stub() -> str:
 
 def table_row(op: Op) -> str:
     items = [
-        item.removesuffix("=None") if item[:-5] in aliases(op).values() and op.name != "clamp" else item
+        item.removesuffix("=None")
+        if item[:-5] in aliases(op).values() and op.name != "clamp"
+        else item
         for item in parameters(op, FUNCTIONAL)
         if item.partition("=")[0] not in ("out", *aliases(op))
     ]
     call = f"{op.name}({', '.join(items).removesuffix(', *')})"
-    kinds = " ".join(k for k, bit in zip("fib", (FLOATS, INTEGERS, BOOLS), strict=True) if op.domain & bit)
+    kinds = " ".join(
+        k for k, bit in zip("fib", (FLOATS, INTEGERS, BOOLS), strict=True) if op.domain & bit
+    )
     columns = ("", "") if op.kind == COMPOSED else (kinds, accuracy_text(op.accuracy))
     summary = op.summary.replace("|", "\\|").replace("*", "\\*")
     return f"| `{call}` | {summary} | {' | '.join(columns)} |"
@@ -159,7 +163,14 @@ def reference() -> str:
         rows.setdefault(family, []).extend(map(function_row, names.split()))
     lines = [REFERENCE_HEAD]
     for family, table in rows.items():
-        lines += [f"## {family}", "", "| Op | Result | Takes | Accuracy |", "|---|---|---|---|", *table, ""]
+        lines += [
+            f"## {family}",
+            "",
+            "| Op | Result | Takes | Accuracy |",
+            "|---|---|---|---|",
+            *table,
+            "",
+        ]
     return "\n".join(lines)
 
 

@@ -1,11 +1,14 @@
 # Generated from csrc/ops/table.def by tools/generate.py.
+# mypy: disable-error-code="overload-overlap"
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import torch
 from torch import Tensor
 
+from . import cuda as cuda
 from . import optim as optim
+from ._accelerate import accelerate as accelerate
 from ._averaging import EMA as EMA
 from ._averaging import average as average
 from ._cast import cast as cast
@@ -15,6 +18,26 @@ from ._clip import clip_grads_with_norm_ as clip_grads_with_norm_
 from ._clip import get_total_norm as get_total_norm
 from ._explain import explain as explain
 from ._fuse import fuse as fuse
+from ._random import dropout as dropout
+from ._random import dropout_ as dropout_
+from ._random import normal_ as normal_
+from ._random import uniform_ as uniform_
+from ._routines.creation import empty_like as empty_like
+from ._routines.creation import eye as eye
+from ._routines.creation import full as full
+from ._routines.creation import full_like as full_like
+from ._routines.creation import ones as ones
+from ._routines.creation import ones_like as ones_like
+from ._routines.creation import zeros as zeros
+from ._routines.creation import zeros_like as zeros_like
+from ._routines.movement import flatten as flatten
+from ._routines.movement import flip as flip
+from ._routines.movement import pad as pad
+from ._routines.movement import take as take
+from ._routines.movement import unflatten as unflatten
+from ._routines.rows import mm as mm
+from ._routines.rows import rms_norm as rms_norm
+from ._routines.rows import softmax as softmax
 from ._symbol import FuseError as FuseError
 
 __version__: str

@@ -78,8 +78,6 @@ def _run_plain(function: Any, slots: Sequence[Slot], arguments: list[Any]) -> li
     return outputs
 
 
-
-
 @constant_when_compiled
 def _watched(variants: _Variants) -> tuple[_captures.Path, ...] | None:
     variants.current()
@@ -125,7 +123,9 @@ def _run_indirectly(text: str, packing: str, values: list[Any]) -> Any:
         return _packed(packing, keys, run(load(text), forms, values))
 
 
-def _run_compiled(variants: _Variants, function: Any, slots: tuple[Slot, ...], values: list[Any]) -> Any:
+def _run_compiled(
+    variants: _Variants, function: Any, slots: tuple[Slot, ...], values: list[Any]
+) -> Any:
     paths = _watched(variants)
     if paths is not None:
         # Reading them here makes Dynamo guard on them, and compile again when one changes.

@@ -161,7 +161,11 @@ def evaluate(graph: Graph, arguments: list[Any]) -> list[Tensor]:
 
 
 def run_entry(graph: Graph, arguments: list[Any], entry: int) -> list[Tensor]:
-    if not graph.returns and "out" not in map(graph.role, graph.writes) and any(map(is_fake, arguments)):
+    if (
+        not graph.returns
+        and "out" not in map(graph.role, graph.writes)
+        and any(map(is_fake, arguments))
+    ):
         return []  # a tracer has nothing to learn from a call that only writes
     try:
         if graph in ORIGINALS and all(has_values(x) for x in arguments if isinstance(x, Tensor)):

@@ -54,7 +54,9 @@ def has_values(tensor: Tensor) -> bool:
 @contextmanager
 def untraced() -> Iterator[None]:
     """Within it, ops on plain tensors really run, whatever fake or tracing modes are active."""
-    keys = torch._C.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView)
+    keys = torch._C.DispatchKeySet(torch.DispatchKey.BackendSelect).add(
+        torch.DispatchKey.ADInplaceOrView
+    )
     excluded = torch._C._dispatch_tls_local_exclude_set()
     with torch._C._ForceDispatchKeyGuard(keys, excluded), torch._C.DisableTorchFunction():
         yield

@@ -61,12 +61,21 @@ def _dropout_(self: Any, *, p: Any, seed: Any, entry: Any) -> None:
     self.copy_(_dropped(self, p=p, seed=seed, entry=entry))
 
 
-def _require(name: str, holds: Callable[..., Any], complaint: str, scalars: Sequence[Any], error: type[Exception] = RuntimeError) -> None:
+def _require(
+    name: str,
+    holds: Callable[..., Any],
+    complaint: str,
+    scalars: Sequence[Any],
+    error: type[Exception] = RuntimeError,
+) -> None:
     """Scalars that are tensors cannot be looked at while compiling."""
     if any([form_of(value) != "N" for value in scalars]):
         if torch.compiler.is_dynamo_compiling():
             return
-        columns = [torch.as_tensor([float(v) for v in x] if isinstance(x, list) else x).detach().cpu() for x in scalars]
+        columns = [
+            torch.as_tensor([float(v) for v in x] if isinstance(x, list) else x).detach().cpu()
+            for x in scalars
+        ]
         if holds(*columns).all():
             return
     elif holds(*scalars):
@@ -88,7 +97,9 @@ def _floats(name: str, self: Any, scalars: dict[str, Any]) -> tuple[Any, list[Te
     return keys, tensors, values
 
 
-def _fill(function: Any, keys: Any, tensors: list[Tensor], scalars: dict[str, Any], generator: Any) -> None:
+def _fill(
+    function: Any, keys: Any, tensors: list[Tensor], scalars: dict[str, Any], generator: Any
+) -> None:
     dtypes = {x.dtype for x in tensors}
     if any([dtype.is_complex for dtype in dtypes]):
         tensors = [torch.view_as_real(x) if x.is_complex() else x for x in tensors]
@@ -97,15 +108,24 @@ def _fill(function: Any, keys: Any, tensors: list[Tensor], scalars: dict[str, An
     function(keyed(keys, tensors), **scalars, wide=wide, seed=draw_seed(generator), entry=entries)
 
 
-def uniform_(self: Any, from_: Any = 0, to: Any = 1, *, generator: torch.Generator | None = None) -> Any:
+def uniform_(
+    self: Any, from_: Any = 0, to: Any = 1, *, generator: torch.Generator | None = None
+) -> Any:
     """Fills each tensor with values that are uniform in `[from_, to)`, and returns the list."""
     keys, tensors, bounds = _floats("uniform_", self, {"from_": from_, "to": to})
-    _require("uniform_", lambda a, b: (b - a >= 0) & (b - a < math.inf), "from_ must be at most to, and both finite", bounds)
+    _require(
+        "uniform_",
+        lambda a, b: (b - a >= 0) & (b - a < math.inf),
+        "from_ must be at most to, and both finite",
+        bounds,
+    )
     _fill(_uniform_, keys, tensors, {"from_": bounds[0], "to": bounds[1]}, generator)
     return self if hasattr(self, "__len__") else tensors
 
 
-def normal_(self: Any, mean: Any = 0, std: Any = 1, *, generator: torch.Generator | None = None) -> Any:
+def normal_(
+    self: Any, mean: Any = 0, std: Any = 1, *, generator: torch.Generator | None = None
+) -> Any:
     """Fills each tensor with normally distributed values, and returns the list."""
     keys, tensors, (mean, std) = _floats("normal_", self, {"mean": mean, "std": std})
     _require("normal_", lambda std: std >= 0, "std must not be negative or NaN", [std])
@@ -123,7 +143,14 @@ def _dropout_arguments(name: str, self: Any, p: Any) -> tuple[Any, list[Tensor],
     return keyed(keys, tensors), tensors, p
 
 
-def dropout(self: Any, p: Any = 0.5, training: bool = True, *, generator: torch.Generator | None = None, out: Any = None) -> Any:
+def dropout(
+    self: Any,
+    p: Any = 0.5,
+    training: bool = True,
+    *,
+    generator: torch.Generator | None = None,
+    out: Any = None,
+) -> Any:
     """Zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`.
 
     Backward draws the mask again from its seed, so no mask is stored.
@@ -136,7 +163,9 @@ def dropout(self: Any, p: Any = 0.5, training: bool = True, *, generator: torch.
     return results if out is None else write_out("dropout", results, out)
 
 
-def dropout_(self: Any, p: Any = 0.5, training: bool = True, *, generator: torch.Generator | None = None) -> Any:
+def dropout_(
+    self: Any, p: Any = 0.5, training: bool = True, *, generator: torch.Generator | None = None
+) -> Any:
     """`dropout` in place. Returns the list."""
     source, tensors, p = _dropout_arguments("dropout_", self, p)
     if training:
@@ -152,10 +181,17 @@ def _register() -> None:
         return run
 
     tail, drops = "*, Generator? generator=None", "float p=0.5, bool training=True"
-    for function, scalars in {uniform_: "float from_=0, float to=1", normal_: "float mean=0, float std=1", dropout_: drops}.items():
+    for function, scalars in {
+        uniform_: "float from_=0, float to=1",
+        normal_: "float mean=0, float std=1",
+        dropout_: drops,
+    }.items():
         schema = f"{function.__name__}(Tensor(a!)[] self, {scalars}, {tail}) -> ()"
         define_composite(schema, returning_nothing(function))
-    define_composite(f"dropout(Tensor[] self, {drops}, {tail}) -> Tensor[]", lambda *arguments, **named: list(dropout(*arguments, **named)))
+    define_composite(
+        f"dropout(Tensor[] self, {drops}, {tail}) -> Tensor[]",
+        lambda *arguments, **named: list(dropout(*arguments, **named)),
+    )
 
 
 _register()

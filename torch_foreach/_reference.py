@@ -133,7 +133,9 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "abs": lambda x: x.abs() if x.dtype.is_signed or x.dtype == torch.bool else x.clone(),
     "cbrt": lambda x: torch.copysign(_floating(x).abs() ** (1 / 3), x),
     "fma": lambda a, b, c: a * b + c,
-    "fdim": _on_tensors(lambda a, b: torch.where(a <= b, 0, torch.sub(*map(_floating, _promoted(a, b))))),
+    "fdim": _on_tensors(
+        lambda a, b: torch.where(a <= b, 0, torch.sub(*map(_floating, _promoted(a, b))))
+    ),
     "clamp": _on_tensors(torch.clamp),
     "exp": lambda x, scale: torch.exp(x if scale == 1 else scale * _floating(x)),
     "logb": _logb,

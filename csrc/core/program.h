@@ -49,8 +49,8 @@ struct Pass {
   std::vector<Reduction> reductions;
   int buffers = 0;
   bool copies = false;  // its one instruction moves a port to another of the same dtype
-  int widest = 1;  // the largest element size in any slot
-  int cost = 0;    // for each element, in the unit of kRowCost
+  int widest = 1;       // the largest element size in any slot
+  int cost = 0;         // for each element, in the unit of kRowCost
 };
 
 // Work on an entry's scalars, before the pass of the same index or after the last. Slots are cells.

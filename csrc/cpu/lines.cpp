@@ -46,21 +46,26 @@ class LineRunner {
     if (job.weights) {
       char* stored = stored_.room(padded, job.weight_dtype);
       std::memcpy(stored, job.weights, job.length * size_of(job.weight_dtype));
-      lines.weights = convert(weights_.room(padded, compute), compute, stored, job.weight_dtype, padded);
+      lines.weights =
+          convert(weights_.room(padded, compute), compute, stored, job.weight_dtype, padded);
     }
     for (int64_t panel = first; panel < last; ++panel) {
       const int64_t line = panel % panels.in_slab * panels.each;
-      const int64_t offset = panel / panels.in_slab * job.length * element_stride + line * line_stride;
+      const int64_t offset =
+          panel / panels.in_slab * job.length * element_stride + line * line_stride;
       lines.count = std::min(panels.each, panels.lines - line);
-      const auto [columns, rows] = lines.across ? std::pair(lines.count, job.length) : std::pair(job.length, lines.count);
+      const auto [columns, rows] =
+          lines.across ? std::pair(lines.count, job.length) : std::pair(job.length, lines.count);
       const auto tensor = [&](char* data) {
-        return lines.across ? Plane{data + offset, line_stride, element_stride} : Plane{data + offset, element_stride, line_stride};
+        return lines.across ? Plane{data + offset, line_stride, element_stride}
+                            : Plane{data + offset, element_stride, line_stride};
       };
       lines.pitch = round_up(columns, kBlock);
       const int64_t elements = lines.pitch * rows;
       lines.data = values_.room(elements, compute);
       const bool narrow = job.dtype != compute;
-      const Plane packed{narrow ? stored_.room(elements, job.dtype) : lines.data, size, lines.pitch * size};
+      const Plane packed{narrow ? stored_.room(elements, job.dtype) : lines.data, size,
+                         lines.pitch * size};
 
       copy(packed, tensor(job.from), columns, rows);
       if (narrow) convert(lines.data, compute, packed.data, job.dtype, elements);
@@ -84,7 +89,8 @@ class LineRunner {
 
   static char* convert(char* to, DType to_type, char* from, DType from_type, int64_t count) {
     char* slots[] = {to, from};
-    kernels().convert[index_of(from_type)][index_of(to_type)]({.out = 0, .in = {1}}, slots, {0, count});
+    kernels().convert[index_of(from_type)][index_of(to_type)]({.out = 0, .in = {1}}, slots,
+                                                              {0, count});
     return to;
   }
 
@@ -102,7 +108,8 @@ int run_lines(const LineKernels& kernels, std::span<const LineJob> jobs) {
   }
   return split.run([&](Split::Position from, Split::Position to) {
     LineRunner runner(kernels);
-    split.each(from, to, [&](size_t j, int64_t first, int64_t last) { runner.run(jobs[j], first, last); });
+    split.each(from, to,
+               [&](size_t j, int64_t first, int64_t last) { runner.run(jobs[j], first, last); });
   });
 }
 

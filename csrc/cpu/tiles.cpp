@@ -131,7 +131,8 @@ void TileRunner::run_panels(char* const* data, const Layout& layout, Span span) 
             Plane tensor = StridedPort{layout, port, data[port], size}.plane(block);
             tensor.data += top * tensor.pitch + left * tensor.step;
             const Plane panel{panels[port], size, columns * size};
-            kernels().movers[size].copy(loads ? panel : tensor, loads ? tensor : panel, columns, rows);
+            kernels().movers[size].copy(loads ? panel : tensor, loads ? tensor : panel, columns,
+                                        rows);
           }
         };
         exchange(true);

@@ -27,10 +27,12 @@ bool is_ordinary(const Call& call, bool may_mix) {
       const c10::TensorImpl& tensor = *argument.tensors[e];
       const auto dtype = native_dtype(tensor.dtype().toScalarType());
       if (!is_plain(tensor) || !dtype || !is_floating(*dtype) || size_of(*dtype) == 1) return false;
-      if (argument.form == Form::List ? !may_mix && tensor.dtype() != lead.tensors[e]->dtype() : tensor.dim() != 0) {
+      if (argument.form == Form::List ? !may_mix && tensor.dtype() != lead.tensors[e]->dtype()
+                                      : tensor.dim() != 0) {
         return false;
       }
-      if (dtype != DType::F64) highest = std::min(highest, dtype == DType::F16 ? 65504 : 0x1.fep127);
+      if (dtype != DType::F64)
+        highest = std::min(highest, dtype == DType::F16 ? 65504 : 0x1.fep127);
     }
   }
   for (const Argument& argument : call.arguments) {
@@ -44,7 +46,9 @@ bool is_ordinary(const Call& call, bool may_mix) {
 
 class AtenKernel final : public c10::OperatorKernel {
  public:
-  AtenKernel(const Overload& overload, const c10::FunctionSchema& ours, const c10::FunctionSchema& theirs) : overload_(overload) {
+  AtenKernel(const Overload& overload, const c10::FunctionSchema& ours,
+             const c10::FunctionSchema& theirs)
+      : overload_(overload) {
     for (const c10::Argument& argument : ours.arguments()) {
       sources_.push_back(theirs.argumentIndexWithName(argument.name()).value_or(-1));
       defaults_.push_back(argument.default_value().value_or(c10::IValue()));
@@ -56,7 +60,8 @@ class AtenKernel final : public c10::OperatorKernel {
     std::optional<Results> results = attempt(torch::jit::last(*stack, count));
     if (!results) return op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
     torch::jit::drop(*stack, count);
-    for (std::vector<at::TensorBase>& output : *results) stack->emplace_back(box(std::move(output)));
+    for (std::vector<at::TensorBase>& output : *results)
+      stack->emplace_back(box(std::move(output)));
   }
 
  private:
@@ -95,7 +100,8 @@ void set_accelerated(bool on) {
     // aten's out= overloads call its other ones, and its addcmul.Tensor refuses a 0-d tensor.
     const bool takes_vector = overload.name == "Tensor" && overload.op->operands == 3;
     if (overload.variant == Variant::Out || takes_vector) continue;
-    const std::string qualified = overload.qualified_name(), name = qualified.substr(0, qualified.find('.'));
+    const std::string qualified = overload.qualified_name(),
+                      name = qualified.substr(0, qualified.find('.'));
     const auto theirs = dispatcher.findSchema({"aten::_foreach_" + name, overload.name});
     if (!theirs || theirs->hasKernelForDispatchKey(DispatchKey::CPU) ||
         !theirs->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)) {
@@ -103,7 +109,8 @@ void set_accelerated(bool on) {
     }
     const auto ours = dispatcher.findSchema({"foreach::" + name, overload.name});
     library->impl(("_foreach_" + qualified).c_str(),
-                  torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AtenKernel>(overload, ours->schema(), theirs->schema())));
+                  torch::CppFunction::makeFromBoxedFunctor(
+                      std::make_unique<AtenKernel>(overload, ours->schema(), theirs->schema())));
   }
 }
 

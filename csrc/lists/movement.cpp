@@ -18,7 +18,8 @@ constexpr const char* kNoKernels = "a dtype without kernels";
 // The part of a 1-D view from element `offset` on, in this shape.
 View reshaped(const View& flat, int64_t offset, c10::IntArrayRef sizes) {
   int64_t stride = flat.strides.bytes[0];
-  View part{flat.data + offset * stride, flat.dtype, {flat.strides.size, c10::DimVector(sizes.size())}};
+  View part{
+      flat.data + offset * stride, flat.dtype, {flat.strides.size, c10::DimVector(sizes.size())}};
   for (size_t d = sizes.size(); d-- > 0; stride *= sizes[d]) part.strides.bytes[d] = stride;
   return part;
 }
@@ -62,12 +63,14 @@ std::optional<c10::DimVector> padded_shape(c10::IntArrayRef sizes, c10::IntArray
 
 // Options: the sizes of all shapes in a row, the rank of each, and the dtype.
 void empty(RoutineCall& call) {
-  const std::vector<int64_t> all = call.option(0).toIntVector(), ranks = call.option(1).toIntVector();
+  const std::vector<int64_t> all = call.option(0).toIntVector(),
+                             ranks = call.option(1).toIntVector();
   const auto dtype = native_dtype(call.option(2).toScalarType());
   call.expect_results(ranks.size());
   c10::IntArrayRef rest = all;
   for (size_t e = 0; e < ranks.size(); rest = rest.slice(ranks[e++])) {
-    TORCH_CHECK_VALUE(ranks[e] >= 0 && ranks[e] <= std::ssize(rest), "the ranks do not fit the sizes");
+    TORCH_CHECK_VALUE(ranks[e] >= 0 && ranks[e] <= std::ssize(rest),
+                      "the ranks do not fit the sizes");
     const c10::IntArrayRef sizes = rest.slice(0, ranks[e]);
     if (!dtype) {
       call.decline(e, kNoKernels);
@@ -208,12 +211,14 @@ void pad(RoutineCall& call) {
       continue;
     }
     // PyTorch crops by cloning a view, and pads into the format that the tensor suggests.
-    const c10::DimVector strides = grows ? suggested_strides(source, *shape) : dense_strides(*shape, source.strides());
+    const c10::DimVector strides =
+        grows ? suggested_strides(source, *shape) : dense_strides(*shape, source.strides());
     View to = call.result(e, *shape, strides, from.dtype);
     // Each dimension in turn loses its two borders, and what is left at the end is the copy.
     for (size_t k = amounts.size(); k > 0; k -= 2) {
       const size_t dim = shape->size() - k / 2;
-      const int64_t before = std::max<int64_t>(amounts[k - 2], 0), after = std::max<int64_t>(amounts[k - 1], 0);
+      const int64_t before = std::max<int64_t>(amounts[k - 2], 0),
+                    after = std::max<int64_t>(amounts[k - 1], 0);
       const int64_t kept = (*shape)[dim] - before - after;
       (*shape)[dim] = before;
       call.before.fill(to, value[to.dtype], *shape);
@@ -249,7 +254,8 @@ void take(RoutineCall& call) {
       continue;
     }
     const View to = call.result(e, index.sizes(), {}, dtype_of(source));
-    jobs.push_back({e, to.data, call.contiguous(0, e), call.contiguous(1, e), source.numel(), index.numel(), to.strides.size});
+    jobs.push_back({e, to.data, call.contiguous(0, e), call.contiguous(1, e), source.numel(),
+                    index.numel(), to.strides.size});
     split.add((index.numel() + kChunk - 1) / kChunk, index.numel() * kCost);
   }
   std::vector<std::atomic<bool>> out_of_range(jobs.size());
@@ -259,7 +265,8 @@ void take(RoutineCall& call) {
         const Job& job = jobs[j];
         const auto* indices = reinterpret_cast<const int64_t*>(job.indices);
         for (int64_t at = first * kChunk; at < last * kChunk; at += kChunk) {
-          if (!kernels().movers[job.bytes].take(job.to + at * job.bytes, job.from, job.size, indices + at, std::min(kChunk, job.count - at))) {
+          if (!kernels().movers[job.bytes].take(job.to + at * job.bytes, job.from, job.size,
+                                                indices + at, std::min(kChunk, job.count - at))) {
             out_of_range[j] = true;
           }
         }

@@ -22,13 +22,17 @@ struct Routine {
   bool pairs = false;  // its two lists have one length
 };
 
-constexpr Routine kRoutines[] = {
-    {"empty", routines::empty, 0},     {"empty_like", routines::empty_like, 1},
-    {"eye", routines::eye, 0},         {"flatten", routines::flatten, 1},
-    {"unflatten", routines::unflatten, 2}, {"flip", routines::flip, 1},
-    {"pad", routines::pad, 1},         {"take", routines::take, 2, true},
-    {"softmax", routines::softmax, 1}, {"rms_norm", routines::rms_norm, 2, true},
-    {"mm", routines::mm, 2, true}};
+constexpr Routine kRoutines[] = {{"empty", routines::empty, 0},
+                                 {"empty_like", routines::empty_like, 1},
+                                 {"eye", routines::eye, 0},
+                                 {"flatten", routines::flatten, 1},
+                                 {"unflatten", routines::unflatten, 2},
+                                 {"flip", routines::flip, 1},
+                                 {"pad", routines::pad, 1},
+                                 {"take", routines::take, 2, true},
+                                 {"softmax", routines::softmax, 1},
+                                 {"rms_norm", routines::rms_norm, 2, true},
+                                 {"mm", routines::mm, 2, true}};
 
 const char* obstacle(const c10::TensorImpl& tensor, Tensors subclasses) {
   if (!is_plain(tensor)) return why_not_plain(tensor);
@@ -48,7 +52,9 @@ View view_of(const c10::TensorImpl& tensor) {
 
 }  // namespace
 
-DType dtype_of(const c10::TensorImpl& tensor) { return *native_dtype(tensor.dtype().toScalarType()); }
+DType dtype_of(const c10::TensorImpl& tensor) {
+  return *native_dtype(tensor.dtype().toScalarType());
+}
 
 c10::DimVector dense_strides(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   return c10::DimVector(at::infer_dense_strides(sizes, strides));
@@ -60,8 +66,10 @@ c10::DimVector preserved_strides(const c10::TensorImpl& tensor) {
 }
 
 c10::DimVector suggested_strides(const c10::TensorImpl& tensor, c10::IntArrayRef sizes) {
-  if (tensor.is_strides_like_channels_last()) return c10::DimVector(c10::get_channels_last_strides_2d(sizes));
-  if (tensor.is_strides_like_channels_last_3d()) return c10::DimVector(c10::get_channels_last_strides_3d(sizes));
+  if (tensor.is_strides_like_channels_last())
+    return c10::DimVector(c10::get_channels_last_strides_2d(sizes));
+  if (tensor.is_strides_like_channels_last_3d())
+    return c10::DimVector(c10::get_channels_last_strides_3d(sizes));
   return {};
 }
 
@@ -89,8 +97,14 @@ void Moves::fill(const View& to, const void* value, c10::IntArrayRef sizes) {
 
 int Moves::run() { return plan_.rows.empty() ? 0 : execute(plan_, plan_.rows); }
 
-RoutineCall::RoutineCall(std::string_view name, std::span<const List> lists, c10::ArrayRef<c10::IValue> options, Tensors outs, Tensors subclasses)
-    : name_(name), lists_(lists), options_(options), outs_(outs), subclasses_(subclasses), watch_(outs.size()) {
+RoutineCall::RoutineCall(std::string_view name, std::span<const List> lists,
+                         c10::ArrayRef<c10::IValue> options, Tensors outs, Tensors subclasses)
+    : name_(name),
+      lists_(lists),
+      options_(options),
+      outs_(outs),
+      subclasses_(subclasses),
+      watch_(outs.size()) {
   for (const c10::TensorImpl* out : outs) {
     fits_ = fits_ && !obstacle(*out, subclasses) && out->is_non_overlapping_and_dense() &&
             (out->version_counter().enabled() || c10::InferenceMode::is_enabled());
@@ -104,7 +118,8 @@ std::optional<std::vector<at::TensorBase>> RoutineCall::run() && {
   const Routine* routine = std::ranges::find(kRoutines, name_, &Routine::name);
   TORCH_CHECK(routine != std::end(kRoutines) && routine->lists == lists_.size());
   if (routine->pairs && length(0) != length(1) && !(name_ == "rms_norm" && length(1) == 0)) {
-    fail(name_, lists_[1].name, " has ", length(1), " entries, but ", lists_[0].name, " has ", length(0));
+    fail(name_, lists_[1].name, " has ", length(1), " entries, but ", lists_[0].name, " has ",
+         length(0));
   }
   if (fits_) routine->function(*this);
   if (!fits_) return std::nullopt;
@@ -128,9 +143,8 @@ bool RoutineCall::takes_shape(int list, size_t entry, size_t result) {
 bool RoutineCall::takes(int list, size_t entry, size_t result) {
   if (!takes_shape(list, entry, result)) return false;
   const c10::TensorImpl& source = tensor(list, entry);
-  address_of(source, source.itemsize(), [&](const auto&... why) {
-    fail(name_, lists_[list].name, "[", entry, "]", why...);
-  });
+  address_of(source, source.itemsize(),
+             [&](const auto&... why) { fail(name_, lists_[list].name, "[", entry, "]", why...); });
   if (!source.is_contiguous()) paths_[result] = {"tiled", "strided or broadcast"};
   return true;
 }
@@ -155,11 +169,13 @@ char* RoutineCall::contiguous(int list, size_t entry) {
   return copy.data;
 }
 
-View RoutineCall::result(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides, DType dtype) {
+View RoutineCall::result(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                         DType dtype) {
   elements_ += c10::multiply_integers(sizes);
   if (fits_ && !outs_.empty()) {
     c10::TensorImpl& out = *outs_[index];
-    fits_ = out.sizes() == sizes && dtype_of(out) == dtype && (!strides.empty() || out.is_contiguous());
+    fits_ =
+        out.sizes() == sizes && dtype_of(out) == dtype && (!strides.empty() || out.is_contiguous());
     if (fits_) {
       results_[index] = own(&out);
       return view_of(out, [&](const auto&... why) { fail(name_, "out[", index, "]", why...); });

@@ -44,7 +44,8 @@ class RoutineCall {
   };
 
   // `outs` may be empty. `subclasses` are the tensors that have a __torch_function__, sorted.
-  RoutineCall(std::string_view name, std::span<const List> lists, c10::ArrayRef<c10::IValue> options, Tensors outs, Tensors subclasses);
+  RoutineCall(std::string_view name, std::span<const List> lists,
+              c10::ArrayRef<c10::IValue> options, Tensors outs, Tensors subclasses);
 
   // A tensor for each result, undefined where it is declined. Nothing if `outs` did not fit.
   std::optional<std::vector<at::TensorBase>> run() &&;
@@ -111,7 +112,8 @@ c10::DimVector suggested_strides(const c10::TensorImpl& tensor, c10::IntArrayRef
 namespace routines {
 
 void empty(RoutineCall&), empty_like(RoutineCall&), eye(RoutineCall&);
-void flatten(RoutineCall&), unflatten(RoutineCall&), flip(RoutineCall&), pad(RoutineCall&), take(RoutineCall&);
+void flatten(RoutineCall&), unflatten(RoutineCall&), flip(RoutineCall&), pad(RoutineCall&),
+    take(RoutineCall&);
 void softmax(RoutineCall&), rms_norm(RoutineCall&), mm(RoutineCall&);
 }  // namespace routines
 

@@ -51,7 +51,8 @@ void softmax(RoutineCall& call) {
 void rms_norm(RoutineCall& call) {
   const std::vector<int64_t> ranks = call.option(0).toIntVector();
   const bool weighted = call.length(1) > 0;
-  TORCH_CHECK_VALUE(ranks.size() == call.length(0), "foreach.rms_norm: ranks needs a value for each entry");
+  TORCH_CHECK_VALUE(ranks.size() == call.length(0),
+                    "foreach.rms_norm: ranks needs a value for each entry");
   std::vector<LineJob> jobs;
   call.expect_results(call.length(0));
   for (size_t e = 0; e < call.length(0); ++e) {
@@ -61,7 +62,8 @@ void rms_norm(RoutineCall& call) {
     const DType dtype = dtype_of(source);
     const size_t first = sizes.size() - ranks[e];
     if (!is_floating(dtype) || first >= sizes.size() ||
-        (weighted && (call.tensor(1, e).sizes() != sizes.slice(first) || !is_floating(dtype_of(call.tensor(1, e)))))) {
+        (weighted && (call.tensor(1, e).sizes() != sizes.slice(first) ||
+                      !is_floating(dtype_of(call.tensor(1, e)))))) {
       call.decline(e);
       continue;
     }
@@ -73,7 +75,8 @@ void rms_norm(RoutineCall& call) {
       call.after.add(std::exchange(to, rows), rows, sizes);
     }
     LineJob& job = jobs.emplace_back(line_job(call, e, first, sizes.size(), to.data));
-    job.epsilon = call.option(1).toOptional<double>().value_or(dtype == DType::F64 ? 0x1p-52 : 0x1p-23);
+    job.epsilon =
+        call.option(1).toOptional<double>().value_or(dtype == DType::F64 ? 0x1p-52 : 0x1p-23);
     if (weighted) {
       job.weights = call.contiguous(1, e);
       job.weight_dtype = dtype_of(call.tensor(1, e));

@@ -228,12 +228,14 @@ inline F64 half_as_double(F32 v, int half) {
 
 inline F32 from_doubles(F64 low, F64 high) {
   using Half = Vec<float, kBytes / 2>;
-  return std::bit_cast<F32>(Halves{{__builtin_convertvector(low, Half), __builtin_convertvector(high, Half)}});
+  return std::bit_cast<F32>(
+      Halves{{__builtin_convertvector(low, Half), __builtin_convertvector(high, Half)}});
 }
 
 // Applies a float64 function to each half of float32 vectors, and rounds the results.
 F32 in_double(auto function, auto... inputs) {
-  return from_doubles(function(half_as_double(inputs, 0)...), function(half_as_double(inputs, 1)...));
+  return from_doubles(function(half_as_double(inputs, 0)...),
+                      function(half_as_double(inputs, 1)...));
 }
 
 // Joins all lanes into one value, by halves. `join` serves vectors and scalars alike.

@@ -209,7 +209,8 @@ void analyse(Graph& graph) {
   const Node* result = &graph.nodes[graph.sinks[0].node];
   if (result->kind == Kind::Assign) result = &graph.nodes[result->inputs[0]];
   graph.tolerates_alias = graph.sinks.size() == 1 && steps <= 1;
-  graph.fills = graph.sinks.size() == 1 && steps == 0 && result->kind == Kind::Like && graph.nodes[result->inputs[0]].shape == 0;
+  graph.fills = graph.sinks.size() == 1 && steps == 0 && result->kind == Kind::Like &&
+                graph.nodes[result->inputs[0]].shape == 0;
 }
 
 }  // namespace

@@ -183,7 +183,8 @@ class Planner {
     const auto [sizes, obstacle] = entry_shape(call_, entry_);
     if (obstacle) return obstacle;
     row.numel = c10::multiply_integers(sizes);
-    WalkOrder order{.row_major = program_->row_major, .free = !program_->reduces && !program_->draws};
+    WalkOrder order{.row_major = program_->row_major,
+                    .free = !program_->reduces && !program_->draws};
     c10::SmallVector<c10::TensorImpl*, 8> shaping;
     for (size_t p = 0; p < given; ++p) {
       const int argument = program_->ports[p].index;

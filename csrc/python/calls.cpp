@@ -202,8 +202,10 @@ py::object run_routine(PyArguments arguments) {
   if (!parser.add(arguments[4])) return not_implemented();
   std::vector<RoutineCall::List> lists;
   for (const Argument& argument : parser.arguments()) {
-    if (argument.form != Form::List || (!below && needs_autograd(argument.tensors))) return not_implemented();
-    if (lists.size() < given.size()) lists.push_back({py::cast<std::string_view>(names[lists.size()]), argument.tensors});
+    if (argument.form != Form::List || (!below && needs_autograd(argument.tensors)))
+      return not_implemented();
+    if (lists.size() < given.size())
+      lists.push_back({py::cast<std::string_view>(names[lists.size()]), argument.tensors});
   }
   std::vector<c10::IValue> options;
   for (py::handle option : py::handle(arguments[3])) {
@@ -212,7 +214,9 @@ py::object run_routine(PyArguments arguments) {
     options.push_back(*value);
   }
   const Profiled profiled(name);
-  auto results = RoutineCall(name, lists, options, parser.arguments().back().tensors, parser.subclasses()).run();
+  auto results =
+      RoutineCall(name, lists, options, parser.arguments().back().tensors, parser.subclasses())
+          .run();
   if (!results) return not_implemented();
   const bool complete = std::ranges::all_of(*results, &at::TensorBase::defined);
   return complete ? py::object(to_tuple(*results)) : py::list(to_tuple(*results));

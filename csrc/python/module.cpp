@@ -89,13 +89,21 @@ PyMethodDef method(const char* name) {
 
 PyMODINIT_FUNC PyInit__C() {
   using namespace foreach;
-  static PyMethodDef methods[] = {
-      method<call_op>("call"),      method<run_graph>("run"),
-      method<plan_graph>("plan"),   method<program_of>("program"),
-      method<set_host>("set_host"), method<collect>("collect"),
-      method<table>("table"),       method<graph>("graph"),
-      method<record>("record"),     method<instruction_set_name>("instruction_set"),
-      method<shares>("shares"), method<run_routine>("routine"), method<accelerate>("accelerate"), method<observed>("is_observed"),     {}};
+  static PyMethodDef methods[] = {method<call_op>("call"),
+                                  method<run_graph>("run"),
+                                  method<plan_graph>("plan"),
+                                  method<program_of>("program"),
+                                  method<set_host>("set_host"),
+                                  method<collect>("collect"),
+                                  method<table>("table"),
+                                  method<graph>("graph"),
+                                  method<record>("record"),
+                                  method<instruction_set_name>("instruction_set"),
+                                  method<shares>("shares"),
+                                  method<run_routine>("routine"),
+                                  method<accelerate>("accelerate"),
+                                  method<observed>("is_observed"),
+                                  {}};
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "torch_foreach._C", nullptr, -1, methods};
   return PyModule_Create(&module);
 }

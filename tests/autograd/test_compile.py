@@ -4,7 +4,18 @@ import io
 
 import pytest
 import torch
-from support import ELEMENTWISE_CASES, REDUCTION_CASES, assert_close, assert_same, clones, each, operands, sample, samples, usual_dtype
+from support import (
+    ELEMENTWISE_CASES,
+    REDUCTION_CASES,
+    assert_close,
+    assert_same,
+    clones,
+    each,
+    operands,
+    sample,
+    samples,
+    usual_dtype,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
@@ -29,16 +40,23 @@ def with_gradients(outputs, lists):
     if not outputs[0].requires_grad:
         return list(outputs)
     wanted = [x for xs in lists for x in xs if x.requires_grad]
-    return [*outputs, *torch.autograd.grad(sum(y.sum() for y in outputs), wanted, materialize_grads=True)]
+    return [
+        *outputs,
+        *torch.autograd.grad(sum(y.sum() for y in outputs), wanted, materialize_grads=True),
+    ]
 
 
 def check_compiled(case, backend):
     function, options = getattr(fe, case.name), case.options
-    compiled = torch.compile(lambda *lists: function(*lists, **options), backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(
+        lambda *lists: function(*lists, **options), backend=backend, fullgraph=True, dynamic=True
+    )
     for shapes, stance in ((SHAPES, "default"), ([(6, 2), (9,)], "fail_on_recompile")):
         lists = inputs(case, shapes)
         with torch.compiler.set_stance(stance):
-            assert_close(with_gradients(compiled(*lists), lists), with_gradients(case(*lists), lists))
+            assert_close(
+                with_gradients(compiled(*lists), lists), with_gradients(case(*lists), lists)
+            )
 
 
 @each("case", CASES)
@@ -57,10 +75,22 @@ def test_opcheck(case):
     for variant in case.op.variants[:2] if case in ELEMENTWISE_CASES else [0]:
         forms = "L" * case.op.operands + "N" * (case.op.inputs - case.op.operands)
         overload = next(o for o in case.op.overloads if (o.variant, o.forms) == (variant, forms))
-        operator = getattr(getattr(torch.ops.foreach, case.name + "_" * variant), overload.name or "default")
-        lists = [[x.nan_to_num().abs() % 0.8 + (1.1 if case.name == "acosh" else 0.1) if x.is_floating_point() else x for x in xs] for xs in operands(case, usual_dtype(case), SHAPES)]
+        operator = getattr(
+            getattr(torch.ops.foreach, case.name + "_" * variant), overload.name or "default"
+        )
+        lists = [
+            [
+                x.nan_to_num().abs() % 0.8 + (1.1 if case.name == "acosh" else 0.1)
+                if x.is_floating_point()
+                else x
+                for x in xs
+            ]
+            for xs in operands(case, usual_dtype(case), SHAPES)
+        ]
         tests = (*checks, "test_aot_dispatch_dynamic") if case in ONE_OF_EACH_FAMILY else checks
-        assert set(torch.library.opcheck(operator, tuple(lists), test_utils=tests).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(operator, tuple(lists), test_utils=tests).values()) == {
+            "SUCCESS"
+        }
 
 
 def update(xs, ys, rate):
@@ -76,7 +106,9 @@ def test_a_changing_scalar_compiles_twice_at_most(backend):
     xs, ys = samples(SHAPES), samples(SHAPES)
     copies = clones(xs), clones(ys)
     for step in range(12):
-        torch.testing.assert_close(compiled(xs, ys, -1e-3 / (step + 1)), update(*copies, -1e-3 / (step + 1)))
+        torch.testing.assert_close(
+            compiled(xs, ys, -1e-3 / (step + 1)), update(*copies, -1e-3 / (step + 1))
+        )
     assert_same(xs + ys, copies[0] + copies[1])
     assert counter.frame_count <= 2
 
@@ -84,7 +116,11 @@ def test_a_changing_scalar_compiles_twice_at_most(backend):
 def test_in_place_ops_compile_without_a_copy():
     compiled = torch.compile(lambda xs, ys: fe.mul_(fe.add_(xs, ys), 2), fullgraph=True)
     _, (code,) = run_and_get_code(compiled, samples(SHAPES), samples(SHAPES))
-    body = code[code.index("def call(") : code.index("def get_args(" if "def get_args(" in code else "def benchmark")]
+    body = code[
+        code.index("def call(") : code.index(
+            "def get_args(" if "def get_args(" in code else "def benchmark"
+        )
+    ]
     assert "foreach.add_" in body
     assert "empty_strided" not in body
     assert "cpp_fused" not in body
@@ -105,7 +141,9 @@ def test_aliased_inputs(name, backend):
     expected, as_inputs, made_inside = clones([start] * 3)
     for x, y in zip(*ALIASED[name](expected), strict=True):
         x.add_(y)
-    torch.compile(lambda xs, ys: fe.add_(xs, ys), backend=backend, fullgraph=True)(*ALIASED[name](as_inputs))
+    torch.compile(lambda xs, ys: fe.add_(xs, ys), backend=backend, fullgraph=True)(
+        *ALIASED[name](as_inputs)
+    )
     views = ALIASED[name]
     torch.compile(lambda b: fe.add_(*views(b)), backend=backend, fullgraph=True)(made_inside)
     assert_same([as_inputs, made_inside], [expected] * 2)
@@ -116,7 +154,9 @@ def test_gradients_through_in_place_ops_and_learned_scalars():
         return fe.total_sum(fe.mul_(fe.sub(xs, fe.tanh(xs), alpha=rate), xs))
 
     lists = [[x.requires_grad_() for x in samples(SHAPES)], [torch.tensor(0.1, requires_grad=True)]]
-    outputs = (f(lists[0], lists[1][0]) for f in (torch.compile(function, fullgraph=True), function))
+    outputs = (
+        f(lists[0], lists[1][0]) for f in (torch.compile(function, fullgraph=True), function)
+    )
     assert_close(*(with_gradients([y], lists) for y in outputs))
 
 
@@ -140,7 +180,9 @@ def test_export_saves_and_loads(strict):
             return unit(fe.add_(fe.gelu([x, y]), [y, x], alpha=2), scale=3.0)
 
     dynamic = [{0: torch.export.Dim("n")}] * 2
-    program = torch.export.export(Module(), tuple(samples([(4,)] * 2)), dynamic_shapes=dynamic, strict=strict)
+    program = torch.export.export(
+        Module(), tuple(samples([(4,)] * 2)), dynamic_shapes=dynamic, strict=strict
+    )
     torch.export.save(program, file := io.BytesIO())
     file.seek(0)
     x, y = samples([(9,)] * 2)

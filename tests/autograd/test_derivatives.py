@@ -13,11 +13,16 @@ from torch_foreach._table import FLOATS
 
 
 def leaves(shapes, low=0.2, high=0.9):
-    return [torch.empty(shape, dtype=torch.float64).uniform_(low, high).requires_grad_() for shape in shapes]
+    return [
+        torch.empty(shape, dtype=torch.float64).uniform_(low, high).requires_grad_()
+        for shape in shapes
+    ]
 
 
 def inputs(case, shapes):
-    lists = [leaves(shapes, *(1.2, 2) if case.name == "acosh" else ()) for _ in range(case.op.operands)]
+    lists = [
+        leaves(shapes, *(1.2, 2) if case.name == "acosh" else ()) for _ in range(case.op.operands)
+    ]
     if case.name == "where":
         lists[0] = [x > 0.5 for x in lists[0]]
     return lists
@@ -68,11 +73,24 @@ def test_broadcast_and_scalar_operands(case):
         check(case, *lists, last)
 
 
-@each("name, keyword", [("add", "alpha"), ("sub", "alpha"), ("addcmul", "value"), ("addcdiv", "value"), ("exp", "scale"), ("softplus", "beta"), ("fill", "value")])
+@each(
+    "name, keyword",
+    [
+        ("add", "alpha"),
+        ("sub", "alpha"),
+        ("addcmul", "value"),
+        ("addcdiv", "value"),
+        ("exp", "scale"),
+        ("softplus", "beta"),
+        ("fill", "value"),
+    ],
+)
 def test_learnable_parameters(name, keyword):
     lists = [leaves([(2,), (3,)]) for _ in range(fe._table.OPS[name].operands)]
     for scalar in (*leaves([(), (2,)]), leaves([(), ()])):
-        check(lambda *values: getattr(fe, name)(*values[:-1], **{keyword: values[-1]}), *lists, scalar)
+        check(
+            lambda *values: getattr(fe, name)(*values[:-1], **{keyword: values[-1]}), *lists, scalar
+        )
 
 
 @each("case", REDUCTIONS)
@@ -124,5 +142,10 @@ def test_backward_runs_on_the_kernels(case):
     lists = inputs(case, [(40,), (3,)])
     with natively():
         actual = gradients(case(*lists), lists)
-    if case.name not in ("cbrt", "logb", "floor_divide", "round_away"):  # the oracle has no gradient
+    if case.name not in (
+        "cbrt",
+        "logb",
+        "floor_divide",
+        "round_away",
+    ):  # the oracle has no gradient
         assert_close(actual, gradients(oracle.loop(case.name, *lists, **case.options), lists))

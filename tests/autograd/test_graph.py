@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from support import ELEMENTWISE_CASES, REDUCTION_CASES, assert_close, each, operands, sample, samples, usual_dtype
+from support import (
+    ELEMENTWISE_CASES,
+    REDUCTION_CASES,
+    assert_close,
+    each,
+    operands,
+    sample,
+    samples,
+    usual_dtype,
+)
 from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.utils.checkpoint import checkpoint
 
@@ -103,7 +112,9 @@ TRANSFORMS = {
     "hessian": lambda f: hessian(lambda x, y: f(x, y).sum()),
     "jvp": lambda f: lambda x, y: jvp(f, (x, y), (y, x)),
     "vmap": lambda f: lambda x, y: vmap(f)(torch.stack([x, y]), torch.stack([y, -y])),
-    "per-sample gradients": lambda f: lambda x, y: vmap(grad(lambda x: f(x, y).sum()))(torch.stack([x, y])),
+    "per-sample gradients": lambda f: (
+        lambda x, y: vmap(grad(lambda x: f(x, y).sum()))(torch.stack([x, y]))
+    ),
     "functionalize": functionalize,
 }
 
@@ -127,4 +138,9 @@ def test_activation_checkpointing_and_autocast(reentrant):
     inputs = [x.requires_grad_() for x in samples([(3,), (3,)])]
     with torch.autocast("cpu", torch.bfloat16):
         checkpoint(ours, *inputs, use_reentrant=reentrant).sum().backward()
-    assert_close([x.grad for x in inputs], torch.autograd.grad(theirs(*inputs).sum(), inputs), rtol=1e-4, atol=1e-5)
+    assert_close(
+        [x.grad for x in inputs],
+        torch.autograd.grad(theirs(*inputs).sum(), inputs),
+        rtol=1e-4,
+        atol=1e-5,
+    )

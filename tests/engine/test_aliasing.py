@@ -17,7 +17,10 @@ def test_a_tensor_listed_twice_is_updated_twice_in_order():
 
 VIEWS = {
     "chain": lambda b: ([b[:50_000], b[50_000:100_000]], [b[100_000:], b[:50_000]]),
-    "read, then written": lambda b: ([b[:50_000], b[50_000:100_000]], [b[50_000:100_000], b[100_000:]]),
+    "read, then written": lambda b: (
+        [b[:50_000], b[50_000:100_000]],
+        [b[50_000:100_000], b[100_000:]],
+    ),
     "overlapping destinations": lambda b: ([b[:90_000], b[60_000:]], [b[:1].clone()] * 2),
     "interleaved": lambda b: ([b[::2]], [b[1::2]]),
     "columns": lambda b: (list(b.view(-1, 3).unbind(1)), list(b.view(-1, 3).unbind(1))[::-1]),
@@ -50,7 +53,9 @@ def test_memory_shared_behind_pytorchs_back():
 
 def test_a_partial_overlap_within_an_entry_is_refused():
     good, buffer = torch.ones(3), torch.arange(10.0)
-    with refused(RuntimeError, r"other\[1\] shares part of its memory with self\[1\]", [good, buffer]):
+    with refused(
+        RuntimeError, r"other\[1\] shares part of its memory with self\[1\]", [good, buffer]
+    ):
         fe.add_([good, buffer[1:]], [good, buffer[:-1]])
 
 

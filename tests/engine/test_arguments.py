@@ -7,14 +7,32 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from support import (ELEMENTWISE_CASES, assert_same, clones, each, operands, refused, samples, usual_dtype)
+from support import (
+    ELEMENTWISE_CASES,
+    assert_same,
+    clones,
+    each,
+    operands,
+    refused,
+    samples,
+    usual_dtype,
+)
 
 import torch_foreach as fe
 
 SHAPES = [(3,), (4, 3), (5,)]
 
 
-@each("wrap", [tuple, iter, collections.deque, torch.nn.ParameterList, lambda xs: dict(enumerate(xs)).values()])
+@each(
+    "wrap",
+    [
+        tuple,
+        iter,
+        collections.deque,
+        torch.nn.ParameterList,
+        lambda xs: dict(enumerate(xs)).values(),
+    ],
+)
 @torch.no_grad()
 def test_a_list_is_any_iterable(wrap):
     xs, ys = samples(SHAPES), samples(SHAPES)
@@ -57,7 +75,9 @@ def test_empty_tensors_do_not_shift_the_rest():
 
 @each("scalar", [2**17, 2.0**17, torch.tensor(2.0**17), [2.0**17], torch.tensor([2.0**17])])
 def test_a_scalar_is_not_rounded_to_16_bits(scalar):
-    assert fe.mul_([torch.full((40,), 2**-10, dtype=torch.float16)], scalar)[0].tolist() == [128] * 40
+    assert (
+        fe.mul_([torch.full((40,), 2**-10, dtype=torch.float16)], scalar)[0].tolist() == [128] * 40
+    )
 
 
 def test_a_scalar_is_read_before_anything_is_written():
@@ -166,5 +186,10 @@ def test_written_tensors_get_a_new_version_and_read_ones_do_not():
 
 
 def test_functions_have_real_signatures_and_docstrings():
-    assert list(inspect.signature(fe.addcmul).parameters)[:4] == ["self", "tensor1", "tensor2", "value"]
+    assert list(inspect.signature(fe.addcmul).parameters)[:4] == [
+        "self",
+        "tensor1",
+        "tensor2",
+        "value",
+    ]
     assert all(getattr(fe, name).__doc__ for name in fe.__all__)

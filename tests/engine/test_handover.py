@@ -3,7 +3,17 @@
 import oracle
 import pytest
 import torch
-from support import (ELEMENTWISE_CASES, REDUCTION_CASES, assert_close, assert_same, each, operands, refused, sample, usual_dtype)
+from support import (
+    ELEMENTWISE_CASES,
+    REDUCTION_CASES,
+    assert_close,
+    assert_same,
+    each,
+    operands,
+    refused,
+    sample,
+    usual_dtype,
+)
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -28,7 +38,11 @@ ODD = {
 
 
 def plain(x):
-    return torch.stack([x.a, x.b]) if isinstance(x, TwoTensor) else x.to_dense().as_subclass(torch.Tensor)
+    return (
+        torch.stack([x.a, x.b])
+        if isinstance(x, TwoTensor)
+        else x.to_dense().as_subclass(torch.Tensor)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
@@ -49,12 +63,16 @@ def test_one_odd_entry_does_not_drag_the_rest_along(kind):
 @each("case", ELEMENTWISE_CASES + REDUCTION_CASES)
 def test_every_op_on_a_subclass_and_on_meta(case):
     lists = operands(case, usual_dtype(case), [(3, 5), ()])
-    expected = oracle.loop(case.name, *lists, **case.options) if case.name != "var" else case(*lists)
+    expected = (
+        oracle.loop(case.name, *lists, **case.options) if case.name != "var" else case(*lists)
+    )
     tagged = case(*([x.as_subclass(Tagged) for x in xs] for xs in lists))
     assert all(type(y) is Tagged for y in tagged)
     assert_close(map(plain, tagged), expected)
     meta = case(*([x.to("meta") for x in xs] for xs in lists))
-    assert [(y.shape, y.dtype, y.is_meta) for y in meta] == [(y.shape, y.dtype, True) for y in expected]
+    assert [(y.shape, y.dtype, y.is_meta) for y in meta] == [
+        (y.shape, y.dtype, True) for y in expected
+    ]
 
 
 def test_a_zero_tensor_reads_as_zeros():
@@ -75,7 +93,10 @@ def test_totals_over_mixed_entries():
 
 def test_fake_tensors():
     with FakeTensorMode():
-        xs = [torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.ones(3, dtype=torch.int32)]
+        xs = [
+            torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last),
+            torch.ones(3, dtype=torch.int32),
+        ]
         results, total = fe.div(xs, 2), fe.total_norm(xs[:1])
     assert [(y.stride(), y.dtype) for y in results] == [(x.stride(), torch.float32) for x in xs]
     assert total.shape == ()

@@ -6,7 +6,15 @@ import torch
 from arena import Arena, shapes
 from hypothesis import given
 from hypothesis import strategies as st
-from support import COMMON_TYPES, ELEMENTWISE_CASES, REDUCTION_CASES, assert_close, each, threads, usual_dtype
+from support import (
+    COMMON_TYPES,
+    ELEMENTWISE_CASES,
+    REDUCTION_CASES,
+    assert_close,
+    each,
+    threads,
+    usual_dtype,
+)
 
 # Exact, or nearly so, on any input: a chain of aliased entries cannot magnify a difference.
 STABLE = "add sub mul neg abs minimum maximum floor where eq lt logical_xor bitwise_xor bitwise_not relu sign"
@@ -35,15 +43,32 @@ def run_loop(case, lists, form):
 @given(data=st.data())
 def test_elementwise(form, data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
-    cases = ELEMENTWISE_CASES if form == "pure" else [c for c in ELEMENTWISE_CASES if c.name in STABLE.split()]
+    cases = (
+        ELEMENTWISE_CASES
+        if form == "pure"
+        else [c for c in ELEMENTWISE_CASES if c.name in STABLE.split()]
+    )
     case, arena = data.draw(st.sampled_from(cases)), Arena(data.draw)
     mixes = case.name in STABLE.split() and case.name not in ("minimum", "maximum")
-    dtypes = st.sampled_from(COMMON_TYPES if mixes else [usual_dtype(case), torch.float64 if usual_dtype(case).is_floating_point else torch.int64])
+    dtypes = st.sampled_from(
+        COMMON_TYPES
+        if mixes
+        else [
+            usual_dtype(case),
+            torch.float64 if usual_dtype(case).is_floating_point else torch.int64,
+        ]
+    )
     numbers = [[] for _ in range(case.op.operands + (form == "out"))]
     for shape in data.draw(st.lists(shapes, min_size=1, max_size=2)) * data.draw(st.integers(1, 2)):
         dtype = data.draw(dtypes)
         for k, column in enumerate(numbers):
-            own = torch.bool if (case.name, k) == ("where", 0) else data.draw(st.just(dtype) | dtypes) if mixes else dtype
+            own = (
+                torch.bool
+                if (case.name, k) == ("where", 0)
+                else data.draw(st.just(dtype) | dtypes)
+                if mixes
+                else dtype
+            )
             full = k in (case.op.written, case.op.operands)
             column.append((arena.any if full else arena.broadcasting_to)(shape, own))
     (our_buffers, ours), (their_buffers, theirs) = arena.copy(numbers), arena.copy(numbers)
@@ -68,10 +93,19 @@ def test_elementwise(form, data):
 @given(data=st.data())
 def test_reductions(data):
     torch.manual_seed(data.draw(st.integers(0, 999)))
-    case, arena = data.draw(st.sampled_from([c for c in REDUCTION_CASES if c.name != "prod"])), Arena(data.draw)
+    case, arena = (
+        data.draw(st.sampled_from([c for c in REDUCTION_CASES if c.name != "prod"])),
+        Arena(data.draw),
+    )
     dtype = torch.float64 if usual_dtype(case).is_floating_point else torch.int32
     chosen = data.draw(st.lists(shapes.filter(lambda s: s and 0 not in s), min_size=1, max_size=3))
-    _, lists = arena.copy([[arena.any(shape, dtype) for shape in chosen] for _ in range(case.op.operands)])
-    options = data.draw(st.fixed_dictionaries({}, optional={"dim": st.sampled_from([0, -1]), "keepdim": st.booleans()}))
+    _, lists = arena.copy(
+        [[arena.any(shape, dtype) for shape in chosen] for _ in range(case.op.operands)]
+    )
+    options = data.draw(
+        st.fixed_dictionaries(
+            {}, optional={"dim": st.sampled_from([0, -1]), "keepdim": st.booleans()}
+        )
+    )
     with threads(data.draw(thread_counts)):
         assert_close(case(*lists, **options), oracle.loop(case.name, *lists, **options))

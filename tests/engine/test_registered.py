@@ -14,7 +14,9 @@ OVERLOADS = [(op, overload) for op in PUBLIC for overload in op.overloads]
 
 
 def operator(op, overload):
-    return getattr(getattr(torch.ops.foreach, function_name(op, overload.variant)), overload.name or "default")
+    return getattr(
+        getattr(torch.ops.foreach, function_name(op, overload.variant)), overload.name or "default"
+    )
 
 
 def arguments(op, overload):
@@ -32,7 +34,9 @@ def tensors_of(op, result):
 def test_every_overload_matches_the_list_api(op):
     for overload in op.overloads:
         values = arguments(op, overload)
-        expected = tensors_of(op, getattr(fe, op.name)(**{f.name: v for f, v in zip(op.fields, values, strict=False)}))
+        expected = tensors_of(
+            op, getattr(fe, op.name)(**{f.name: v for f, v in zip(op.fields, values, strict=False)})
+        )
         keywords = dict(zip(overload.names, values, strict=False))
         if overload.variant == OUT:
             keywords["out"] = [torch.empty_like(y) for y in expected]
@@ -48,15 +52,27 @@ def test_every_overload_matches_the_list_api(op):
 def test_no_argument_crashes_any_overload():
     freed = torch.ones(4, 3)
     freed.untyped_storage().resize_(0)
-    odd = [torch.ones(7), torch.ones(0, dtype=torch.bool), freed, torch.ones(2, 2).to_sparse(), None]
+    odd = [
+        torch.ones(7),
+        torch.ones(0, dtype=torch.bool),
+        freed,
+        torch.ones(2, 2).to_sparse(),
+        None,
+    ]
     refusals = 0
     for (op, overload), tensor in itertools.product(OVERLOADS, odd):
         for position, form in enumerate(overload.forms):
             values = arguments(op, overload)
-            values[position] = {"L": [tensor] * 2, "T": tensor, "M": [float("nan")], "N": -(2**63)}[form]
+            values[position] = {"L": [tensor] * 2, "T": tensor, "M": [float("nan")], "N": -(2**63)}[
+                form
+            ]
             keywords = dict(zip(overload.names, values, strict=False))
             if overload.variant == OUT:
-                keywords |= {a.name: [torch.ones(3)] * 2 for a in operator(op, overload)._schema.arguments if a.is_write}
+                keywords |= {
+                    a.name: [torch.ones(3)] * 2
+                    for a in operator(op, overload)._schema.arguments
+                    if a.is_write
+                }
             try:
                 operator(op, overload)(**keywords)
             except (RuntimeError, TypeError, IndexError, ValueError):
@@ -66,7 +82,11 @@ def test_no_argument_crashes_any_overload():
 
 def test_the_same_errors_as_the_list_api():
     xs = [torch.ones(3), torch.ones(4, 3)]
-    with refused(RuntimeError, r"foreach.add_: other\[1\] has shape \(3, 4\), which does not broadcast to self\[1\]'s \(4, 3\)", xs):
+    with refused(
+        RuntimeError,
+        r"foreach.add_: other\[1\] has shape \(3, 4\), which does not broadcast to self\[1\]'s \(4, 3\)",
+        xs,
+    ):
         torch.ops.foreach.add_.List(xs, [torch.ones(3), torch.ones(3, 4)])
     with refused(RuntimeError, "other has 1 entries, but self has 2", xs):
         torch.ops.foreach.add_.List(xs, clones(xs[:1]))

@@ -29,7 +29,8 @@ def test_two_threads_share_the_work(shapes):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_second_thread_is_a_real_one_on_pytorchs_runtime():
-    busy, runtimes = output_of("""
+    busy, runtimes = output_of(
+        """
         import glob, torch, torch_foreach as fe
         def ticks():
             return {f: int(open(f).read().rpartition(")")[2].split()[11]) for f in glob.glob("/proc/self/task/*/stat")}
@@ -41,7 +42,9 @@ def test_the_second_thread_is_a_real_one_on_pytorchs_runtime():
         used = [t - before.get(f, 0) for f, t in ticks().items()]
         print(sum(t > sum(used) / 4 for t in used))
         print(len({line.split()[-1] for line in open("/proc/self/maps") if "omp.so" in line or "libgomp" in line}))
-    """, OMP_WAIT_POLICY="passive").split()
+    """,
+        OMP_WAIT_POLICY="passive",
+    ).split()
     assert (busy, runtimes) == ("2", "1")
 
 
@@ -56,7 +59,14 @@ def test_the_same_bits_for_any_thread_count_and_grouping(dtype):
     xs, ys = samples(SIZES, dtype), samples(SIZES, dtype)
 
     def results(xs, ys):
-        return [fe.lerp(xs, ys, 0.3), fe.tanh(xs), fe.norm(xs), fe.dot(xs, ys), fe.sum(xs, dim=0), fe.var(xs)]
+        return [
+            fe.lerp(xs, ys, 0.3),
+            fe.tanh(xs),
+            fe.norm(xs),
+            fe.dot(xs, ys),
+            fe.sum(xs, dim=0),
+            fe.var(xs),
+        ]
 
     with threads(1):
         alone = [results([x], [y]) for x, y in zip(xs, ys, strict=True)]
@@ -116,6 +126,10 @@ def test_forked_data_loader_workers():
     with threads(2):
         expected = fe.total_norm(clones(xs))
         loader = torch.utils.data.DataLoader(
-            range(2), num_workers=2, collate_fn=lambda _: fe.total_norm(xs), multiprocessing_context="fork", timeout=120
+            range(2),
+            num_workers=2,
+            collate_fn=lambda _: fe.total_norm(xs),
+            multiprocessing_context="fork",
+            timeout=120,
         )
         assert_same(list(loader), [expected] * 2)

@@ -2,13 +2,26 @@
 
 import math
 
+import oracle
 import pytest
 import torch
 import torch._dynamo.testing
 import torch.nn.functional as F
-from support import ELEMENTWISE_CASES, REDUCTION_CASES, assert_close, assert_same, clones, each, natively, operands, refused, sample, samples, usual_dtype
+from support import (
+    ELEMENTWISE_CASES,
+    REDUCTION_CASES,
+    assert_close,
+    assert_same,
+    clones,
+    each,
+    natively,
+    operands,
+    refused,
+    sample,
+    samples,
+    usual_dtype,
+)
 
-import oracle
 import torch_foreach as fe
 
 SHAPES = [(3,), (40, 50), ()]
@@ -19,15 +32,26 @@ def looped(fused, *lists, **scalars):
     return [fused.__wrapped__(*row, **scalars) for row in zip(*lists, strict=True)]
 
 
-@each("case", [c for c in ELEMENTWISE_CASES + REDUCTION_CASES if hasattr(torch.Tensor, c.name) and c.name != "dot"])
+@each(
+    "case",
+    [
+        c
+        for c in ELEMENTWISE_CASES + REDUCTION_CASES
+        if hasattr(torch.Tensor, c.name) and c.name != "dot"
+    ],
+)
 def test_every_op_that_pytorch_has_as_a_function_and_a_method(case):
     lists = operands(case, usual_dtype(case), SHAPES[:2])
     expected = oracle.loop(case.name, *lists, **case.options)
     name, options = case.name, tuple(case.options.items())
     with natively():
-        assert_close(fe.fuse(lambda *xs: getattr(torch, name)(*xs, **dict(options)))(*lists), expected)
+        assert_close(
+            fe.fuse(lambda *xs: getattr(torch, name)(*xs, **dict(options)))(*lists), expected
+        )
         if name != "where":
-            assert_close(fe.fuse(lambda x, *xs: getattr(x, name)(*xs, **dict(options)))(*lists), expected)
+            assert_close(
+                fe.fuse(lambda x, *xs: getattr(x, name)(*xs, **dict(options)))(*lists), expected
+            )
 
 
 def test_writes_and_outputs_of_their_own_dtypes():
@@ -41,7 +65,9 @@ def test_writes_and_outputs_of_their_own_dtypes():
     copies = [clones(xs) for xs in lists]
     with natively():
         outputs = step(*lists, lr=0.5)
-    for actual, expected in zip(outputs, zip(*looped(step, *copies, lr=0.5), strict=True), strict=True):
+    for actual, expected in zip(
+        outputs, zip(*looped(step, *copies, lr=0.5), strict=True), strict=True
+    ):
         assert_same(actual, expected)
     for actual, expected in zip(lists, copies, strict=True):
         assert_close(actual, expected, rtol=1e-6, atol=1e-6)
@@ -63,7 +89,10 @@ def test_scalars_never_retrace_and_variants_do():
     for by in (2, 0.5, torch.tensor(3.0), [1, 2, 3], torch.arange(3.0)):
         for flip in (False, True):
             factors = list(by) if isinstance(by, list) or getattr(by, "ndim", 0) else [by] * 3
-            assert_close(scaled(xs, by=by, flip=flip), [(-1) ** flip * x * f for x, f in zip(xs, factors, strict=True)])
+            assert_close(
+                scaled(xs, by=by, flip=flip),
+                [(-1) ** flip * x * f for x, f in zip(xs, factors, strict=True)],
+            )
             traces.append(str(scaled.program(xs, by=by, flip=flip)).splitlines()[:-1])
     assert len({tuple(trace) for trace in traces}) == 2
 
@@ -73,7 +102,9 @@ def test_scalar_arithmetic_is_in_float64():
     def corrected(x, *, beta, step):
         return x / math.sqrt(max(1 - beta**step, 1e-300))
 
-    assert corrected([torch.ones(1)], beta=1 - 1e-12, step=1)[0].item() == pytest.approx(1e6, rel=1e-4)
+    assert corrected([torch.ones(1)], beta=1 - 1e-12, step=1)[0].item() == pytest.approx(
+        1e6, rel=1e-4
+    )
 
 
 def test_the_program_is_small_and_readable():
@@ -168,7 +199,9 @@ def test_program_size_is_limited():
 
 def compiled(function):
     torch.compiler.reset()
-    return torch.compile(lambda *lists, **scalars: function(*lists, **scalars), backend="aot_eager", fullgraph=True)
+    return torch.compile(
+        lambda *lists, **scalars: function(*lists, **scalars), backend="aot_eager", fullgraph=True
+    )
 
 
 @each("wrap", [lambda function: function, compiled])
@@ -195,7 +228,9 @@ def clipped_step(param, grad, *, lr):
 def test_first_called_under_compile(backend):
     torch.compiler.reset()
     step, counter = fe.fuse(clipped_step), torch._dynamo.testing.CompileCounterWithBackend(backend)
-    function = torch.compile(lambda ps, gs, lr: step(ps, gs, lr=lr), backend=counter, fullgraph=True)
+    function = torch.compile(
+        lambda ps, gs, lr: step(ps, gs, lr=lr), backend=counter, fullgraph=True
+    )
     params, grads = samples(SHAPES), samples(SHAPES)
     copies = clones(params)
     for lr in (0.1, 0.2, 0.3, 0.4):
@@ -204,7 +239,10 @@ def test_first_called_under_compile(backend):
     assert counter.frame_count <= 2
 
 
-@each("function", [clipped_step, lambda x, y, *, lr: torch.where(x > y, x * y, lr * y.exp()) / (1 + x * x)])
+@each(
+    "function",
+    [clipped_step, lambda x, y, *, lr: torch.where(x > y, x * y, lr * y.exp()) / (1 + x * x)],
+)
 def test_gradients_to_second_order(function):
     def call(a, b, c, d, lr):
         return fe.fuse(function)([a * 1, b * 1], [c, d], lr=lr)

@@ -14,13 +14,34 @@ import torch_foreach as fe
 # Continuous, or exact on the inputs, so that a rounding error stays a rounding error.
 FLOAT_FORMS = [
     *("({} + {})", "({} - {})", "({} * {})", "({} / (1 + {}.abs()))", "torch.maximum({}, {})"),
-    *("(-{})", "{}.tanh()", "{}.sigmoid()", "({} * s)", "(s - {})", "({} + 0.5)", "{}.clamp(-1, s + 3)"),
-    *("torch.where(mask, {}, {})", "({} * count)", "{}.double()", "({} - a.mean())", "(a * {}.abs().sum() / 1e4)"),
+    *(
+        "(-{})",
+        "{}.tanh()",
+        "{}.sigmoid()",
+        "({} * s)",
+        "(s - {})",
+        "({} + 0.5)",
+        "{}.clamp(-1, s + 3)",
+    ),
+    *(
+        "torch.where(mask, {}, {})",
+        "({} * count)",
+        "{}.double()",
+        "({} - a.mean())",
+        "(a * {}.abs().sum() / 1e4)",
+    ),
     *("(a / (1 + ({} + a).norm()))", "({} * (count > 3))"),
 ]
 INTEGER_FORMS = [
     *("({} + {})", "({} - {})", "({} * {})", "({} ^ {})", "({} // count)", "({} % count)", "(~{})"),
-    *("({} >> 1)", "({} * s)", "torch.where({} < {}, a, b)", "{}.to(torch.int8)", "({} + a.sum())", "(a - {}.sum())"),
+    *(
+        "({} >> 1)",
+        "({} * s)",
+        "torch.where({} < {}, a, b)",
+        "{}.to(torch.int8)",
+        "({} + a.sum())",
+        "(a - {}.sum())",
+    ),
 ]
 
 
@@ -32,10 +53,14 @@ def expression(draw, forms, depth):
 
 
 def function_of(draw, forms):
-    statements = st.sampled_from(["a += {} * 1", "b.copy_({} * 1)", "a.mul_(0).sub_({} * 1)", "b -= {} * 1"])
+    statements = st.sampled_from(
+        ["a += {} * 1", "b.copy_({} * 1)", "a.mul_(0).sub_({} * 1)", "b -= {} * 1"]
+    )
     lines = [s.format(expression(draw, forms, 3)) for s in draw(st.lists(statements, max_size=2))]
     results = [expression(draw, forms, 3) + " * 1" for _ in range(draw(st.integers(1, 2)))]
-    source = "def f(a, b, mask, count, *, s):\n    " + "\n    ".join([*lines, f"return {', '.join(results)},"])
+    source = "def f(a, b, mask, count, *, s):\n    " + "\n    ".join(
+        [*lines, f"return {', '.join(results)},"]
+    )
     exec(source, names := {"torch": torch})
     return names["f"]
 
@@ -43,12 +68,21 @@ def function_of(draw, forms):
 @given(data=st.data(), integers=st.booleans())
 def test_random_expressions(data, integers):
     torch.manual_seed(data.draw(st.integers(0, 999)))
-    function, arena = function_of(data.draw, INTEGER_FORMS if integers else FLOAT_FORMS), Arena(data.draw)
-    dtypes = st.sampled_from([torch.int8, torch.int16, torch.int32, torch.int64] if integers else [torch.float32, torch.float64])
+    function, arena = (
+        function_of(data.draw, INTEGER_FORMS if integers else FLOAT_FORMS),
+        Arena(data.draw),
+    )
+    dtypes = st.sampled_from(
+        [torch.int8, torch.int16, torch.int32, torch.int64]
+        if integers
+        else [torch.float32, torch.float64]
+    )
     rows = []
     for shape in data.draw(st.lists(shapes, min_size=1, max_size=2)) * data.draw(st.integers(1, 2)):
         row = [arena.any(shape, data.draw(dtypes)) for _ in range(2)]
-        rows.append([*row, arena.broadcasting_to(shape, torch.bool), arena.new(shape[-1:], torch.int16)])
+        rows.append(
+            [*row, arena.broadcasting_to(shape, torch.bool), arena.new(shape[-1:], torch.int16)]
+        )
     numbers, s = list(zip(*rows, strict=True)), 3 if integers else 0.75
     (our_buffers, ours), (their_buffers, theirs) = arena.copy(numbers), arena.copy(numbers)
     with threads(data.draw(st.sampled_from([1, 2, 3]))):
@@ -67,7 +101,20 @@ PROGRAMS = [
     "name f; list x; list y; scalar s; dot 0 1; return 3; total",
     "name f; list x; list y; scalar s; mul 0 1; assign 3 0; max 1; as 5 2; write 4 0; write 6 2",
 ]
-WORDS = [*{word for text in PROGRAMS for word in text.replace(";", " ;").split()}, "-1", "99", "out", "stack", "argmax", "1e99", "int64", "var", "int", "format", "where"]
+WORDS = [
+    *{word for text in PROGRAMS for word in text.replace(";", " ;").split()},
+    "-1",
+    "99",
+    "out",
+    "stack",
+    "argmax",
+    "1e99",
+    "int64",
+    "var",
+    "int",
+    "format",
+    "where",
+]
 
 
 def test_mutated_programs_are_refused_or_run(pytestconfig):
@@ -77,14 +124,25 @@ def test_mutated_programs_are_refused_or_run(pytestconfig):
         for _ in range(chance.randint(1, 2)):
             at = chance.randrange(len(words))
             digit = [str(chance.randrange(7))] if words[at].isdigit() else []
-            words[at : at + chance.choice([0, 1, 1, 1])] = digit or chance.sample(sorted(WORDS), chance.choice([0, 1, 1]))
+            words[at : at + chance.choice([0, 1, 1, 1])] = digit or chance.sample(
+                sorted(WORDS), chance.choice([0, 1, 1])
+            )
         forms = "".join(chance.choices("LLLLLNT", k=3))
-        tensors = [x for form in forms for x in samples({"L": [chance.choice([(3, 40), (3, 40), (), (0,)])], "T": [()], "N": []}[form], chance.choice([torch.float32, torch.int32]))]
+        tensors = [
+            x
+            for form in forms
+            for x in samples(
+                {"L": [chance.choice([(3, 40), (3, 40), (), (0,)])], "T": [()], "N": []}[form],
+                chance.choice([torch.float32, torch.int32]),
+            )
+        ]
         arguments = " ".join(words), forms, 1
         with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
             refusals += 1
             if "write" in words:
-                torch.ops.foreach.fused_(*arguments, tensors[1:-1], [2] * forms.count("N"), [*tensors[:1], *tensors[-1:]])
+                torch.ops.foreach.fused_(
+                    *arguments, tensors[1:-1], [2] * forms.count("N"), [*tensors[:1], *tensors[-1:]]
+                )
             else:
                 torch.ops.foreach.fused(*arguments, tensors, [2] * forms.count("N"))
             ran, refusals = ran + 1, refusals - 1

@@ -5,7 +5,17 @@ import math
 
 import pytest
 import torch
-from support import COMMON_TYPES, RARE_TYPES, assert_same, each, layouts, natively, sample, samples, threads
+from support import (
+    COMMON_TYPES,
+    RARE_TYPES,
+    assert_same,
+    each,
+    layouts,
+    natively,
+    sample,
+    samples,
+    threads,
+)
 
 import torch_foreach as fe
 
@@ -43,7 +53,9 @@ def test_every_narrow_value_widens_exactly(dtype):
 @each("dtype", NARROW)
 def test_nearest_at_and_around_every_tie(dtype):
     ties = ((grid(dtype)[1:] + grid(dtype)[:-1]) / 2).float()
-    x = torch.cat([ties, ties.nextafter(ties * 2), -ties.nextafter(ties * 0), torch.tensor([math.nan])])
+    x = torch.cat(
+        [ties, ties.nextafter(ties * 2), -ties.nextafter(ties * 0), torch.tensor([math.nan])]
+    )
     with natively():
         assert_same(fe.cast([x], dtype), [x.to(dtype)])
 
@@ -62,7 +74,9 @@ def test_stochastic_rounding_is_unbiased_seeded_and_the_same_on_any_threads(dtyp
     results = []
     for count in (1, 3):
         with threads(count), natively():
-            results.append(fe.cast(xs, dtype, "stochastic", generator=torch.Generator().manual_seed(1)))
+            results.append(
+                fe.cast(xs, dtype, "stochastic", generator=torch.Generator().manual_seed(1))
+            )
     assert_same(*results)
     assert not torch.equal(results[0][0].double(), -results[0][1].double())
     for x, y in zip(xs, results[0], strict=True):
@@ -75,8 +89,19 @@ def test_saturation():
     x = torch.tensor([1e30, -1e30, math.inf, -math.inf, math.nan, -127.6, 2.5])
     for dtype in (torch.int8, torch.uint8, torch.int16, torch.int32, torch.uint32, torch.int64):
         low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-        assert fe.cast([x], dtype, saturate=True)[0].tolist() == [high, low, high, low, 0, max(low, -128), 2]
-    assert fe.cast([x, x[-2:].long() * 9], torch.int8, "zero", "symmetric")[1].tolist() == [-127, 18]
+        assert fe.cast([x], dtype, saturate=True)[0].tolist() == [
+            high,
+            low,
+            high,
+            low,
+            0,
+            max(low, -128),
+            2,
+        ]
+    assert fe.cast([x, x[-2:].long() * 9], torch.int8, "zero", "symmetric")[1].tolist() == [
+        -127,
+        18,
+    ]
     for dtype in NARROW[1:]:
         top = torch.finfo(dtype).max
         assert fe.cast([x[:4]], dtype, saturate=True)[0].tolist() == [top, -top, top, -top]
@@ -86,12 +111,16 @@ def test_saturation():
 def test_tf32_keeps_ten_fraction_bits():
     x = torch.rand(1000) + 1  # where float16, which has ten too, is exact
     assert_same(fe.cast([x * 2.0**60], "tf32"), [x.half().float() * 2.0**60])
-    assert_same(fe.cast([x], "tf32", "zero"), [(x.view(torch.int32) & -(2**13)).view(torch.float32)])
+    assert_same(
+        fe.cast([x], "tf32", "zero"), [(x.view(torch.int32) & -(2**13)).view(torch.float32)]
+    )
 
 
 def test_float4_packs_and_unpacks_every_byte():
     packed = torch.arange(256).to(torch.uint8).view(8, 32)
-    values = torch.stack([FLOAT4_VALUES[packed.long() & 15], FLOAT4_VALUES[packed.long() >> 4]], -1).flatten(1)
+    values = torch.stack(
+        [FLOAT4_VALUES[packed.long() & 15], FLOAT4_VALUES[packed.long() >> 4]], -1
+    ).flatten(1)
     with natively():
         assert_same(fe.cast([packed.view(FLOAT4)], torch.float32), [values])
         assert torch.equal(fe.cast([values], FLOAT4)[0].view(torch.uint8), packed)
@@ -127,4 +156,6 @@ def test_clone(memory_format):
     with natively():
         copies = fe.clone(xs, memory_format=memory_format)
     assert_same(copies, xs)
-    assert [y.stride() for y in copies] == [x.clone(memory_format=memory_format).stride() for x in xs]
+    assert [y.stride() for y in copies] == [
+        x.clone(memory_format=memory_format).stride() for x in xs
+    ]

@@ -6,9 +6,26 @@ from torch.testing._internal import common_methods_invocations as invocations
 
 import torch_foreach as fe
 
-INFOS = [info for name in dir(invocations) if name.startswith("foreach_") and name.endswith("_op_db") for info in getattr(invocations, name)]
-SCHEMAS = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("aten::_foreach_")]
-DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.uint8, torch.bool, torch.complex64]
+INFOS = [
+    info
+    for name in dir(invocations)
+    if name.startswith("foreach_") and name.endswith("_op_db")
+    for info in getattr(invocations, name)
+]
+SCHEMAS = [
+    schema
+    for schema in torch._C._jit_get_all_schemas()
+    if schema.name.startswith("aten::_foreach_")
+]
+DTYPES = [
+    torch.float32,
+    torch.float64,
+    torch.bfloat16,
+    torch.int32,
+    torch.uint8,
+    torch.bool,
+    torch.complex64,
+]
 
 
 def test_every_aten_overload_is_ours_too():
@@ -19,7 +36,9 @@ def test_every_aten_overload_is_ours_too():
     for schema in SCHEMAS:
         name = schema.name.removeprefix("aten::_foreach_")
         assert name in fe.__all__
-        ours = outline(getattr(getattr(torch.ops.foreach, name), schema.overload_name or "default")._schema)
+        ours = outline(
+            getattr(getattr(torch.ops.foreach, name), schema.overload_name or "default")._schema
+        )
         # Ours may have more arguments, if they have defaults.
         assert [a for a in ours if a in outline(schema) or not a[2]] == outline(schema), schema
 
@@ -35,7 +54,10 @@ def calls(info, dtype):
         sizes = {} if info.name == "_foreach_mm" else {"num_input_tensors": [3]}
         for sample in info.sample_inputs("cpu", dtype, noncontiguous=noncontiguous, **sizes):
             ignored = ("zero_size", "disable_fastpath")
-            yield [sample.input, *sample.args], {k: v for k, v in sample.kwargs.items() if k not in ignored}
+            yield (
+                [sample.input, *sample.args],
+                {k: v for k, v in sample.kwargs.items() if k not in ignored},
+            )
 
 
 def outcome(function, arguments, keywords):
@@ -50,7 +72,9 @@ def outcome(function, arguments, keywords):
 def assert_matches(actual, expected):
     # PyTorch rounds scalars and intermediates to bfloat16, and we do not: see test_elementwise.py.
     coarse = any(y.dtype == torch.bfloat16 for y in expected)
-    torch.testing.assert_close(actual, expected, equal_nan=True, **({"rtol": 0.05, "atol": 0.5} if coarse else {}))
+    torch.testing.assert_close(
+        actual, expected, equal_nan=True, **({"rtol": 0.05, "atol": 0.5} if coarse else {})
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex")
@@ -73,8 +97,15 @@ def test_samples(info):
 @pytest.mark.filterwarnings("ignore:Casting complex")
 @pytest.mark.parametrize("info", INFOS, ids=lambda info: info.name)
 def test_samples_under_accelerate(info):
-    functions = [getattr(torch, name) for name in (info.name, info.name + "_") if hasattr(torch, name)]
-    cases = [(function, *call) for function in functions for dtype in DTYPES for call in calls(info, dtype)]
+    functions = [
+        getattr(torch, name) for name in (info.name, info.name + "_") if hasattr(torch, name)
+    ]
+    cases = [
+        (function, *call)
+        for function in functions
+        for dtype in DTYPES
+        for call in calls(info, dtype)
+    ]
     with fe.accelerate(), fe.explain() as report:
         outcomes = [outcome(*case) for case in cases]
     assert report.calls or info.name == "_foreach_mm"

@@ -4,12 +4,27 @@ import math
 
 import pytest
 import torch
-from support import FLOAT_TYPES, assert_close, assert_same, each, layouts, natively, refused, samples, threads
+from support import (
+    FLOAT_TYPES,
+    assert_close,
+    assert_same,
+    each,
+    layouts,
+    natively,
+    refused,
+    samples,
+    threads,
+)
 
 import torch_foreach as fe
 
 N = 200_000
-DRAWS = {"uniform_": fe.uniform_, "normal_": fe.normal_, "dropout": fe.dropout, "dropout_": fe.dropout_}
+DRAWS = {
+    "uniform_": fe.uniform_,
+    "normal_": fe.normal_,
+    "dropout": fe.dropout,
+    "dropout_": fe.dropout_,
+}
 
 
 def ones(count=1, size=N, dtype=torch.float32):
@@ -86,8 +101,12 @@ def test_bits_do_not_depend_on_the_layout(name):
 
 
 def test_scalars_for_each_entry_and_complex_numbers():
-    real, imaginary = fe.normal_([*ones(), *ones(dtype=torch.complex64)], [1.0, 0.0], torch.tensor([0.5, 2.0]))
-    assert_close([real.mean(), real.std(), imaginary.std()], torch.tensor([1.0, 0.5, 2.0]), rtol=0.01, atol=0)
+    real, imaginary = fe.normal_(
+        [*ones(), *ones(dtype=torch.complex64)], [1.0, 0.0], torch.tensor([0.5, 2.0])
+    )
+    assert_close(
+        [real.mean(), real.std(), imaginary.std()], torch.tensor([1.0, 0.5, 2.0]), rtol=0.01, atol=0
+    )
 
 
 @each("dtype", FLOAT_TYPES)
@@ -110,7 +129,9 @@ def test_dropout_backward_uses_the_same_mask(how):
         function = torch.compile(fe.dropout, fullgraph=True, backend=how)
     xs = [x.requires_grad_() for x in layouts((2, 3, 4, 5)).values()]
     ys = function(xs, 0.3)
-    assert_close(torch.autograd.grad(ys, xs, [torch.ones(y.shape) for y in ys]), [(y != 0) / 0.7 for y in ys])
+    assert_close(
+        torch.autograd.grad(ys, xs, [torch.ones(y.shape) for y in ys]), [(y != 0) / 0.7 for y in ys]
+    )
     assert not torch.equal(function(xs, 0.3)[0], ys[0])
 
 
@@ -134,11 +155,23 @@ def test_registered():
         (lambda xs: fe.uniform_(xs, 2, 1), RuntimeError, "from_ must be at most to"),
         (lambda xs: fe.uniform_(xs, 0, [1, math.inf]), RuntimeError, "finite"),
         (lambda xs: fe.normal_(xs, 0, -1), RuntimeError, "std"),
-        (lambda xs: fe.normal_([*xs, torch.ones(2).int()]), RuntimeError, r"self\[2\] is torch.int32"),
-        (lambda xs: fe.normal_([*xs, torch.ones(1).double().expand(3)]), RuntimeError, r"self\[2\] overlaps"),
+        (
+            lambda xs: fe.normal_([*xs, torch.ones(2).int()]),
+            RuntimeError,
+            r"self\[2\] is torch.int32",
+        ),
+        (
+            lambda xs: fe.normal_([*xs, torch.ones(1).double().expand(3)]),
+            RuntimeError,
+            r"self\[2\] overlaps",
+        ),
         (lambda xs: fe.dropout_(xs, 1.5), ValueError, "p must be between"),
         (lambda xs: fe.uniform_([*xs, torch.ones(2, requires_grad=True)]), RuntimeError, "leaf"),
-        (lambda xs: fe.uniform_([*xs, torch.ones(2).double().requires_grad_()]), RuntimeError, "leaf"),
+        (
+            lambda xs: fe.uniform_([*xs, torch.ones(2).double().requires_grad_()]),
+            RuntimeError,
+            "leaf",
+        ),
     ],
 )
 def test_bad_input_changes_nothing(call, error, words):

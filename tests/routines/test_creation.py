@@ -35,7 +35,9 @@ def test_like(name, options):
     value = [7] if name == "full_like" else []
     actual = getattr(fe, name)(xs, *value, **options)
     expected = [getattr(torch, name)(x, *value, **options) for x in xs]
-    assert [(y.dtype, y.stride(), y.requires_grad) for y in actual] == [(y.dtype, y.stride(), False) for y in expected]
+    assert [(y.dtype, y.stride(), y.requires_grad) for y in actual] == [
+        (y.dtype, y.stride(), False) for y in expected
+    ]
     if name != "empty_like":
         assert_same(actual, expected)
 
@@ -63,14 +65,22 @@ def test_out():
 @each("backend", ["aot_eager", "inductor"])
 def test_compiled(backend):
     def make(xs):
-        return [*fe.zeros([x.shape for x in xs]), *fe.full_like(xs, 2.0), *fe.eye([2]), *fe.full([(2,)], 3)]
+        return [
+            *fe.zeros([x.shape for x in xs]),
+            *fe.full_like(xs, 2.0),
+            *fe.eye([2]),
+            *fe.full([(2,)], 3),
+        ]
 
     xs = samples([(2, 3), (4,)])
     assert_same(torch.compile(make, fullgraph=True, backend=backend)(xs), make(xs))
 
 
 def test_registered():
-    assert_same(torch.ops.foreach.full([2, 3, 4], [2, 0, 1], 5), [torch.full(s, 5) for s in [(2, 3), (), (4,)]])
+    assert_same(
+        torch.ops.foreach.full([2, 3, 4], [2, 0, 1], 5),
+        [torch.full(s, 5) for s in [(2, 3), (), (4,)]],
+    )
     assert_same(torch.ops.foreach.eye([2], dtype=torch.int8), [torch.eye(2, dtype=torch.int8)])
     assert_same(torch.ops.foreach.ones_like([torch.zeros(2)]), [torch.ones(2)])
     with pytest.raises(ValueError, match="ranks"):

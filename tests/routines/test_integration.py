@@ -14,11 +14,17 @@ INDEX = torch.tensor([[0, 5], [5, -1]])
 # Ours on two lists, and PyTorch's on an entry of each.
 CALLS = {
     "flip": (lambda xs, ys, **k: fe.flip(xs, (0, 1), **k), lambda x, y: x.flip(0, 1)),
-    "pad": (lambda xs, ys, **k: fe.pad(xs, (1, -1, 0, 2), value=2.0, **k), lambda x, y: F.pad(x, (1, -1, 0, 2), value=2.0)),
+    "pad": (
+        lambda xs, ys, **k: fe.pad(xs, (1, -1, 0, 2), value=2.0, **k),
+        lambda x, y: F.pad(x, (1, -1, 0, 2), value=2.0),
+    ),
     "take": (lambda xs, ys, **k: fe.take(xs, [INDEX] * len(xs), **k), lambda x, y: x.take(INDEX)),
     "softmax": (lambda xs, ys, **k: fe.softmax(xs, 0, **k), lambda x, y: x.softmax(0)),
     "rms_norm": (lambda xs, ys, **k: fe.rms_norm(xs, **k), lambda x, y: F.rms_norm(x, (4,))),
-    "weighted": (lambda xs, ys, **k: fe.rms_norm(xs, weight=[ys[0][0], *ys[1:]], eps=0.1, **k), None),
+    "weighted": (
+        lambda xs, ys, **k: fe.rms_norm(xs, weight=[ys[0][0], *ys[1:]], eps=0.1, **k),
+        None,
+    ),
     "mm": (lambda xs, ys, **k: fe.mm(xs, [y.t() for y in ys], **k), lambda x, y: x @ y.t()),
     "flatten": (lambda xs, ys, **k: fe.unflatten(fe.flatten(xs) * 2, ys, **k), lambda x, y: x * 2),
 }
@@ -26,7 +32,9 @@ CALLS = {
 
 def loop(name, xs, ys):
     if name == "weighted":
-        return [F.rms_norm(x, w.shape, w, 0.1) for x, w in zip(xs, [ys[0][0], *ys[1:]], strict=True)]
+        return [
+            F.rms_norm(x, w.shape, w, 0.1) for x, w in zip(xs, [ys[0][0], *ys[1:]], strict=True)
+        ]
     return list(map(CALLS[name][1], xs, ys))
 
 
@@ -127,7 +135,9 @@ def test_func_transforms(name):
     batch, ys = [torch.randn(5, *shape) for shape in SHAPES], samples(SHAPES)
 
     def of(function):
-        return torch.vmap(torch.func.grad(lambda xs: sum(y.sin().sum() for y in function(xs, ys))))(batch)
+        return torch.vmap(torch.func.grad(lambda xs: sum(y.sin().sum() for y in function(xs, ys))))(
+            batch
+        )
 
     assert_close(of(CALLS[name][0]), of(lambda xs, ys: loop(name, xs, ys)))
 
@@ -142,7 +152,10 @@ def test_compiled_forward_and_backward(backend):
     compiled = torch.compile(total, fullgraph=True, backend=backend, dynamic=backend == "aot_eager")
     xs, ys = leaves()
     actual, expected = compiled(ours, xs, ys), total(plain, xs, ys)
-    assert_close([actual, *torch.autograd.grad(actual, xs + ys)], [expected, *torch.autograd.grad(expected, xs + ys)])
+    assert_close(
+        [actual, *torch.autograd.grad(actual, xs + ys)],
+        [expected, *torch.autograd.grad(expected, xs + ys)],
+    )
 
 
 @each("name", CALLS)

@@ -8,7 +8,19 @@ import torch.nn.functional as F
 from arena import Arena, shapes
 from hypothesis import given
 from hypothesis import strategies as st
-from support import COMMON_TYPES, RARE_TYPES, SHAPES, assert_same, each, layouts, natively, refused, sample, samples, threads
+from support import (
+    COMMON_TYPES,
+    RARE_TYPES,
+    SHAPES,
+    assert_same,
+    each,
+    layouts,
+    natively,
+    refused,
+    sample,
+    samples,
+    threads,
+)
 
 import torch_foreach as fe
 
@@ -18,7 +30,10 @@ SIZED_TYPES = [torch.uint8, torch.bfloat16, torch.float32, torch.float64]
 def assert_alike(actual, expected):
     assert_same(actual, expected)
     for a, e in zip(actual, expected, strict=True):
-        assert all(n < 2 or s == t for n, s, t in zip(a.shape, a.stride(), e.stride(), strict=True)) or not a.numel()
+        assert (
+            all(n < 2 or s == t for n, s, t in zip(a.shape, a.stride(), e.stride(), strict=True))
+            or not a.numel()
+        )
 
 
 @each("dtype", SIZED_TYPES)
@@ -28,7 +43,10 @@ def test_transposes_of_every_awkward_size(dtype, target):
     sources = [sample(shape, dtype).t() for shape in itertools.product(sides, sides)]
     expected = [x.to(target or dtype) for x in sources]
     with natively():
-        assert_same(fe.copy_([torch.empty(x.shape, dtype=target or dtype) for x in sources], sources), expected)
+        assert_same(
+            fe.copy_([torch.empty(x.shape, dtype=target or dtype) for x in sources], sources),
+            expected,
+        )
         into = [torch.empty(x.shape[::-1], dtype=target or dtype).t() for x in sources]
         assert_same(fe.copy_(into, [x.contiguous() for x in sources]), expected)
 
@@ -38,7 +56,9 @@ def test_every_permutation(dtype):
     x = sample((5, 18, 3, 70), dtype)
     views = [x.permute(order) for order in itertools.permutations(range(4))]
     with natively():
-        assert_alike(fe.clone(views, memory_format=torch.contiguous_format), [v.contiguous() for v in views])
+        assert_alike(
+            fe.clone(views, memory_format=torch.contiguous_format), [v.contiguous() for v in views]
+        )
         assert_same(fe.add([v.contiguous() for v in views], views), [v + v for v in views])
 
 
@@ -81,7 +101,9 @@ def test_a_bucket_is_filled_and_emptied_in_place():
 def test_unflatten_refuses_the_wrong_size():
     like = samples([(2, 3), (4,)])
     for flat in (torch.ones(9), torch.ones(11), torch.ones(2, 5)):
-        with refused(RuntimeError, "foreach.unflatten: flat has shape .* like has 10 elements", like):
+        with refused(
+            RuntimeError, "foreach.unflatten: flat has shape .* like has 10 elements", like
+        ):
             fe.unflatten(flat, like, out=like)
 
 
@@ -91,7 +113,9 @@ def test_random_flips_pads_and_takes(data):
     shape = data.draw(shapes)
     _, [xs] = arena.copy([[arena.new(shape, dtype) for _ in range(2)]])
     dims = data.draw(st.lists(st.integers(0, len(shape) - 1), unique=True)) if shape else []
-    amounts = [data.draw(st.integers(-2, 5)) for _ in range(2 * data.draw(st.integers(0, len(shape))))]
+    amounts = [
+        data.draw(st.integers(-2, 5)) for _ in range(2 * data.draw(st.integers(0, len(shape))))
+    ]
     with threads(data.draw(st.integers(1, 3))):
         assert_alike(fe.flip(xs, dims), [x.flip(dims) for x in xs])
         try:
@@ -118,7 +142,10 @@ def test_memory_formats(layout):
 def test_pad_takes_a_value_for_each_entry():
     xs, values = samples([(3,), (2, 2)]), torch.tensor([5.0, 7.0], requires_grad=True)
     padded = fe.pad(xs, (1, 2), value=values)
-    assert_same([y.detach() for y in padded], [F.pad(x, (1, 2), value=v) for x, v in zip(xs, (5, 7), strict=True)])
+    assert_same(
+        [y.detach() for y in padded],
+        [F.pad(x, (1, 2), value=v) for x, v in zip(xs, (5, 7), strict=True)],
+    )
     sum(y.sum() for y in padded).backward()
     assert values.grad.tolist() == [3, 6]
 

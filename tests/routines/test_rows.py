@@ -5,11 +5,33 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOAT_TYPES, assert_close, assert_same, each, layouts, natively, sample, samples, threads
+from support import (
+    FLOAT_TYPES,
+    assert_close,
+    assert_same,
+    each,
+    layouts,
+    natively,
+    sample,
+    samples,
+    threads,
+)
 
 import torch_foreach as fe
 
-SHAPES = [(1, 1), (3, 0), (0, 3), (700, 8), (8, 577), (5, 63), (5, 64), (70, 3, 3), (4, 70, 5), (2, 90, 40), (2, 9000)]
+SHAPES = [
+    (1, 1),
+    (3, 0),
+    (0, 3),
+    (700, 8),
+    (8, 577),
+    (5, 63),
+    (5, 64),
+    (70, 3, 3),
+    (4, 70, 5),
+    (2, 90, 40),
+    (2, 9000),
+]
 
 
 def ulps(actual, exact):
@@ -17,7 +39,9 @@ def ulps(actual, exact):
     errors = [0.0]
     for a, e in zip(actual, exact, strict=True):
         info = torch.finfo(a.dtype)
-        errors += ((a.double() - e).abs() / e.abs().clamp(min=info.tiny) / info.eps).flatten().tolist()
+        errors += (
+            ((a.double() - e).abs() / e.abs().clamp(min=info.tiny) / info.eps).flatten().tolist()
+        )
     return max(errors)
 
 
@@ -25,7 +49,10 @@ def ulps(actual, exact):
 @each("dim", [0, 1, -1])
 def test_softmax(dtype, dim):
     # Eighths keep x - max exact, whose rounding would otherwise be most of any softmax's error.
-    xs = [(x * 8).round() / 8 for x in [*samples(SHAPES, dtype), *layouts((2, 3, 4, 5), dtype).values()]]
+    xs = [
+        (x * 8).round() / 8
+        for x in [*samples(SHAPES, dtype), *layouts((2, 3, 4, 5), dtype).values()]
+    ]
     with natively():
         ys = fe.softmax(xs, dim)
     assert [(y.dtype, y.shape) for y in ys] == [(x.dtype, x.shape) for x in xs]
@@ -39,7 +66,9 @@ def test_softmax_is_stable_and_keeps_what_is_not_finite(length):
     x = torch.zeros(6, length)
     x[0] = 3e38
     x[1, 0], x[2, 1], x[3, 2], x[4], x[5, 0] = -math.inf, math.inf, math.nan, -math.inf, 1000
-    assert_close(fe.softmax([x, torch.tensor(2.0)]), [x.softmax(-1), torch.tensor(1.0)], rtol=2e-7, atol=0)
+    assert_close(
+        fe.softmax([x, torch.tensor(2.0)]), [x.softmax(-1), torch.tensor(1.0)], rtol=2e-7, atol=0
+    )
 
 
 def test_softmax_casts_first():
@@ -52,10 +81,14 @@ def test_softmax_casts_first():
 @each("weighted", [False, True])
 def test_rms_norm(dtype, rank, weighted):
     xs = [*samples(SHAPES, dtype), *layouts((2, 3, 4, 5), dtype).values()]
-    weights = [sample(x.shape[-rank:], dtype) if weighted else torch.ones(x.shape[-rank:]) for x in xs]
+    weights = [
+        sample(x.shape[-rank:], dtype) if weighted else torch.ones(x.shape[-rank:]) for x in xs
+    ]
     with natively():
         ys = fe.rms_norm(xs, weight=weights if weighted or rank > 1 else None, eps=1e-3)
-    exact = [F.rms_norm(x.double(), w.shape, w.double(), 1e-3) for x, w in zip(xs, weights, strict=True)]
+    exact = [
+        F.rms_norm(x.double(), w.shape, w.double(), 1e-3) for x, w in zip(xs, weights, strict=True)
+    ]
     assert ulps(ys, exact) <= {4: 1.5, 8: 16, 2: 0.501}[dtype.itemsize]
     assert [y.stride() for y in ys[-6:]] == [y.stride() for y in exact[-6:]]
 

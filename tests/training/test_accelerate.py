@@ -18,7 +18,9 @@ def is_accelerated():
 
 
 def test_it_nests_and_leaves_the_dispatcher_as_it_was():
-    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::_foreach_")]
+    names = [
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::_foreach_")
+    ]
     before = [torch._C._dispatch_dump_table(name) for name in names]
     assert not is_accelerated()
     with warnings.catch_warnings():
@@ -35,7 +37,9 @@ def test_it_nests_and_leaves_the_dispatcher_as_it_was():
 
 def trained(make_optimizer, after_step=lambda model: None):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(6, 40), torch.nn.Tanh(), torch.nn.Linear(40, 1)).double()
+    model = torch.nn.Sequential(
+        torch.nn.Linear(6, 40), torch.nn.Tanh(), torch.nn.Linear(40, 1)
+    ).double()
     optimizer = make_optimizer(model.parameters())
     getattr(optimizer, "train", lambda: None)()
     for _ in range(4):
@@ -47,12 +51,29 @@ def trained(make_optimizer, after_step=lambda model: None):
     return [p.detach() for p in model.parameters()]
 
 
-@each("name", ["SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"])
+@each(
+    "name",
+    [
+        "SGD",
+        "Adam",
+        "AdamW",
+        "Adagrad",
+        "Adadelta",
+        "Adamax",
+        "ASGD",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+    ],
+)
 def test_pytorchs_optimisers(name):
     optimizer = getattr(torch.optim, name)
     with fe.accelerate(), natively():
         actual = trained(lambda params: optimizer(params, foreach=True))
-    assert_close(actual, trained(lambda params: optimizer(params, foreach=True)), rtol=1e-12, atol=1e-14)
+    assert_close(
+        actual, trained(lambda params: optimizer(params, foreach=True)), rtol=1e-12, atol=1e-14
+    )
 
 
 def test_averaged_model():
@@ -110,7 +131,9 @@ def test_autograd_and_version_counters():
 def test_compile(backend):
     xs = samples([(3,), (2, 2)])
     with fe.accelerate():
-        actual = torch.compile(lambda xs: torch._foreach_add(xs, xs, alpha=2), fullgraph=True, backend=backend)(xs)
+        actual = torch.compile(
+            lambda xs: torch._foreach_add(xs, xs, alpha=2), fullgraph=True, backend=backend
+        )(xs)
     assert_close(actual, [3 * x for x in xs])
 
 
@@ -135,7 +158,7 @@ def test_compile(backend):
 )
 def test_what_pytorch_refuses_is_refused_in_the_same_words(call):
     xs = samples([(3,), (4,)])
-    with pytest.raises(Exception) as stock:  # noqa: B017
+    with pytest.raises(Exception) as stock:
         call(clones(xs))
     with fe.accelerate(), pytest.raises(stock.type) as ours:
         call(clones(xs))

@@ -16,7 +16,9 @@ SHARED = [name for name in OPTIMIZERS if hasattr(torch.optim, name)]
 
 def network(dtype=torch.float64):
     torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.Flatten(), torch.nn.Linear(12, 2)).to(dtype)
+    return torch.nn.Sequential(
+        torch.nn.Conv2d(2, 3, 2), torch.nn.Flatten(), torch.nn.Linear(12, 2)
+    ).to(dtype)
 
 
 def params_of(optimizer):
@@ -52,7 +54,13 @@ def replace_state(model, optimizer):
 
 
 EDITS = {
-    "add_param_group": lambda model, o: o.add_param_group({"params": torch.ones(2, dtype=torch.float64, requires_grad=True), "lr": 0.5, "amsgrad": True}),
+    "add_param_group": lambda model, o: o.add_param_group(
+        {
+            "params": torch.ones(2, dtype=torch.float64, requires_grad=True),
+            "lr": 0.5,
+            "amsgrad": True,
+        }
+    ),
     "params": replace_params,
     "data": replace_data,
     "channels_last": lambda model, o: model.to(memory_format=torch.channels_last),
@@ -72,7 +80,9 @@ def test_nothing_goes_stale(edit):
         optimizer = module.AdamW(model.parameters(), lr=torch.tensor(0.1, dtype=torch.float64))
         train(optimizer, range(2))
         result = EDITS[edit](model, optimizer)
-        return train(result if isinstance(result, torch.optim.Optimizer) else optimizer, range(2, 5))
+        return train(
+            result if isinstance(result, torch.optim.Optimizer) else optimizer, range(2, 5)
+        )
 
     assert_close(run(fe.optim), run(torch.optim))
 
@@ -81,7 +91,12 @@ def test_nothing_goes_stale(edit):
 def test_one_cycle_rewrites_the_groups(name):
     def run(module):
         model = network()
-        optimizer = getattr(module, name)([{"params": model[0].parameters()}, {"params": model[2].parameters(), "weight_decay": 0.3}])
+        optimizer = getattr(module, name)(
+            [
+                {"params": model[0].parameters()},
+                {"params": model[2].parameters(), "weight_decay": 0.3},
+            ]
+        )
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.2], total_steps=8)
         return train(optimizer, range(7), lambda: (optimizer.step(), scheduler.step()))
 
@@ -116,16 +131,28 @@ def test_checkpoints_load_both_ways(name, first, second):
     assert_close(train(after, range(3, 6)), train(never_stopped, range(6)))
 
 
-@each("dtype, options", [(torch.float32, {}), (torch.bfloat16, {"rounding": "stochastic"}), (torch.bfloat16, {"state_dtype": torch.float32})])
+@each(
+    "dtype, options",
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {"rounding": "stochastic"}),
+        (torch.bfloat16, {"state_dtype": torch.float32}),
+    ],
+)
 @each("name", OPTIMIZERS)
 def test_resuming_equals_never_stopping(name, dtype, options):
     kind, model = getattr(fe.optim, name), network(dtype)
-    never_stopped, before = kind(network(dtype).parameters(), **options), kind(model.parameters(), **options)
+    never_stopped, before = (
+        kind(network(dtype).parameters(), **options),
+        kind(model.parameters(), **options),
+    )
     train(before, range(3))
     after = kind(model.parameters(), **options)
     after.load_state_dict(saved(before.state_dict()))
     assert_same(train(after, range(3, 6)), train(never_stopped, range(6)))
-    torch.testing.assert_close(after.state_dict()["state"], never_stopped.state_dict()["state"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        after.state_dict()["state"], never_stopped.state_dict()["state"], rtol=0, atol=0
+    )
 
 
 def test_a_step_that_grad_scaler_skips_leaves_no_trace():
@@ -152,11 +179,15 @@ def test_backward_through_a_stepped_parameter_is_an_error():
 
 def test_bad_state_in_a_later_group_changes_nothing():
     model = network()
-    optimizer = fe.optim.AdamW([{"params": model[0].parameters()}, {"params": model[2].parameters(), "amsgrad": True}])
+    optimizer = fe.optim.AdamW(
+        [{"params": model[0].parameters()}, {"params": model[2].parameters(), "amsgrad": True}]
+    )
     train(optimizer, range(1))
     optimizer.state[model[2].bias]["exp_avg"] = torch.ones(5, dtype=torch.float64)
     state = [x for entry in optimizer.state.values() for x in entry.values()]
-    with refused(RuntimeError, r"foreach.AdamW: exp_avg\[1\] has shape \(5,\)", model.parameters(), state):
+    with refused(
+        RuntimeError, r"foreach.AdamW: exp_avg\[1\] has shape \(5,\)", model.parameters(), state
+    ):
         optimizer.step()
 
 

@@ -22,9 +22,22 @@ def test_hugging_face_trainer(tmp_path):
         transformers.set_seed(0)
         model = transformers.AutoModelForSequenceClassification.from_pretrained(MINILM)
         settings = transformers.TrainingArguments(
-            tmp_path, max_steps=5, per_device_train_batch_size=4, logging_steps=1, save_strategy="no", report_to=[], use_cpu=True, disable_tqdm=True
+            tmp_path,
+            max_steps=5,
+            per_device_train_batch_size=4,
+            logging_steps=1,
+            save_strategy="no",
+            report_to=[],
+            use_cpu=True,
+            disable_tqdm=True,
         )
-        trainer = transformers.Trainer(model, settings, train_dataset=data, processing_class=tokenizer, optimizer_cls_and_kwargs=(kind, {"lr": 2e-4}))
+        trainer = transformers.Trainer(
+            model,
+            settings,
+            train_dataset=data,
+            processing_class=tokenizer,
+            optimizer_cls_and_kwargs=(kind, {"lr": 2e-4}),
+        )
         trainer.train()
         return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
@@ -51,7 +64,13 @@ def test_lightning_with_clipping():
                 return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
         torch.manual_seed(0)
-        module, quiet = Module(), dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+        module, quiet = (
+            Module(),
+            dict.fromkeys(
+                ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"],
+                False,
+            ),
+        )
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, gradient_clip_val=0.1, **quiet)
         trainer.fit(module, torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=4))
         return list(module.parameters())

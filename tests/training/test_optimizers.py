@@ -38,20 +38,32 @@ def test_pytorchs_own_configurations(info, dtype):
     starts = [x / 100 for x in samples(SHAPES, dtype)]
     for config in info.optim_inputs_func(device="cpu"):
         with natively():
-            ours, optimizer = changes(getattr(fe.optim, info.optim_cls.__name__), starts, **config.kwargs)
+            ours, optimizer = changes(
+                getattr(fe.optim, info.optim_cls.__name__), starts, **config.kwargs
+            )
         theirs, reference = changes(info.optim_cls, starts, **config.kwargs | {"foreach": False})
         # PyTorch keeps some scalars in float32 even for float64 parameters.
         size = max(change.abs().max().item() for change in theirs if change.numel())
         assert_close(ours, theirs, rtol=0, atol=size * (2e-5 if dtype == torch.float32 else 1e-6))
-        torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"], rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(
+            optimizer.state_dict()["state"], reference.state_dict()["state"], rtol=1e-5, atol=1e-5
+        )
 
 
 @each_info
 def test_what_pytorch_refuses_to_construct(info):
-    cases = [e for e in info.optim_error_inputs_func(device="cpu", dtype=torch.float32) if e.error_on.name == "CONSTRUCTION_ERROR"]
+    cases = [
+        e
+        for e in info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
+        if e.error_on.name == "CONSTRUCTION_ERROR"
+    ]
     for case in cases:
         config = case.optimizer_error_input
-        if config.kwargs.keys() & {"foreach", "fused", "capturable"} or "Tensor" in config.desc or "types" in config.desc:
+        if (
+            config.kwargs.keys() & {"foreach", "fused", "capturable"}
+            or "Tensor" in config.desc
+            or "types" in config.desc
+        ):
             continue  # limits of PyTorch's own kernels
         expect = pytest.warns if issubclass(case.error_type, Warning) else pytest.raises
         with expect(case.error_type):
@@ -66,7 +78,10 @@ def lion(x, g, state, t, lr=0.01, b1=0.9, b2=0.99, decay=0.1):
 
 
 def lamb(x, g, state, t, lr=0.01, b1=0.9, b2=0.999, decay=0.1):
-    state["m"], state["v"] = b1 * state.get("m", 0) + (1 - b1) * g, b2 * state.get("v", 0) + (1 - b2) * g * g
+    state["m"], state["v"] = (
+        b1 * state.get("m", 0) + (1 - b1) * g,
+        b2 * state.get("v", 0) + (1 - b2) * g * g,
+    )
     update = state["m"] / (1 - b1**t) / ((state["v"] / (1 - b2**t)).sqrt() + 1e-6) + decay * x
     return x - lr * (x.norm() / update.norm() if x.norm() > 0 else 1) * update
 
@@ -74,7 +89,9 @@ def lamb(x, g, state, t, lr=0.01, b1=0.9, b2=0.999, decay=0.1):
 def schedule_free(y, g, state, t, lr=0.01, b1=0.9, b2=0.999, decay=0.1, warmup=3):
     lr *= min(1, t / warmup)
     state["v"] = b2 * state.get("v", 0) + (1 - b2) * g * g
-    state["z"] = state.get("z", y) - lr * g / ((state["v"] / (1 - b2**t)).sqrt() + 1e-8) - lr * decay * y
+    state["z"] = (
+        state.get("z", y) - lr * g / ((state["v"] / (1 - b2**t)).sqrt() + 1e-8) - lr * decay * y
+    )
     state["weights"] = state.get("weights", 0) + lr**2
     c = lr**2 / state["weights"]
     state["x"] = (1 - c) * state.get("x", y) + c * state["z"]
@@ -94,11 +111,20 @@ class Paper(torch.optim.Optimizer):
             param.copy_(self.formula(param.clone(), param.grad, state, state["t"]))
 
 
-@pytest.mark.parametrize("name, formula, options", [("Lion", lion, {}), ("LAMB", lamb, {}), ("AdamWScheduleFree", schedule_free, {"warmup_steps": 3})])
+@pytest.mark.parametrize(
+    "name, formula, options",
+    [
+        ("Lion", lion, {}),
+        ("LAMB", lamb, {}),
+        ("AdamWScheduleFree", schedule_free, {"warmup_steps": 3}),
+    ],
+)
 def test_against_the_papers(name, formula, options):
     starts = [*samples(SHAPES, torch.float64), torch.zeros(4, dtype=torch.float64)]
     with natively():
-        ours, optimizer = changes(getattr(fe.optim, name), starts, lr=0.01, weight_decay=0.1, **options)
+        ours, optimizer = changes(
+            getattr(fe.optim, name), starts, lr=0.01, weight_decay=0.1, **options
+        )
     theirs, paper = changes(Paper, starts, formula=formula)
     assert_close(ours, theirs, rtol=1e-9, atol=1e-12)
     if name == "AdamWScheduleFree":
@@ -140,10 +166,15 @@ def test_sgd_moves_every_bfloat16_weight():
     assert param.tolist() == [2.5] * 75
 
 
-@pytest.mark.parametrize("name, options", [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {"lr_decay": 0.1})])
+@pytest.mark.parametrize(
+    "name, options", [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {"lr_decay": 0.1})]
+)
 def test_sparse_gradients(name, options):
     starts = samples([(20, 3)], torch.float64)
-    results = (changes(getattr(module, name), starts, grads=lambda g: g.relu().to_sparse(), **options)[0] for module in (fe.optim, torch.optim))
+    results = (
+        changes(getattr(module, name), starts, grads=lambda g: g.relu().to_sparse(), **options)[0]
+        for module in (fe.optim, torch.optim)
+    )
     assert_close(*results)
 
 
@@ -156,11 +187,15 @@ def test_sparse_gradients_are_refused_where_pytorch_refuses_them():
 def test_differentiable_steps(name):
     def stepped(start, grad, lr):
         param = start.clone()
-        optimizer = getattr(fe.optim, name)([param], lr=0.1 if name in ("Rprop", "ASGD") else lr, differentiable=True)
+        optimizer = getattr(fe.optim, name)(
+            [param], lr=0.1 if name in ("Rprop", "ASGD") else lr, differentiable=True
+        )
         for scale in (1, 0.5):
             param.grad = grad * scale + 0.1 * param
             optimizer.step()
         return param
 
-    inputs = [(torch.rand(shape, dtype=torch.float64) + 0.5).requires_grad_() for shape in (3, 3, ())]
+    inputs = [
+        (torch.rand(shape, dtype=torch.float64) + 0.5).requires_grad_() for shape in (3, 3, ())
+    ]
     assert torch.autograd.gradcheck(stepped, inputs)

@@ -5,7 +5,17 @@ import math
 
 import pytest
 import torch
-from support import assert_close, assert_same, clones, each, natively, refused, sample, samples, threads
+from support import (
+    assert_close,
+    assert_same,
+    clones,
+    each,
+    natively,
+    refused,
+    sample,
+    samples,
+    threads,
+)
 from torch.nn import utils
 
 import torch_foreach as fe
@@ -29,7 +39,9 @@ def test_clip_grad_norm(order, max_norm):
     ours, theirs = with_grads(grads), with_grads(grads)
     with natively():
         norm = fe.clip_grad_norm_(iter([*ours, torch.ones(1)]), max_norm, order)
-    assert_close([norm, *grads_of(ours)], [utils.clip_grad_norm_(theirs, max_norm, order), *grads_of(theirs)])
+    assert_close(
+        [norm, *grads_of(ours)], [utils.clip_grad_norm_(theirs, max_norm, order), *grads_of(theirs)]
+    )
 
 
 def test_the_other_clipping_functions():
@@ -69,7 +81,9 @@ def test_bad_bounds_and_norms():
 
 
 def network():
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    model = torch.nn.Sequential(
+        torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+    )
     model[2].weight = model[0].weight
     return model.double()
 
@@ -90,7 +104,9 @@ def test_the_whole_update_is_the_three_separate_steps(frozen):
             net(x).square().sum().backward()
         with natively() as report:
             ours.step()
-        torch.testing.assert_close(ours.grad_norm, utils.clip_grad_norm_(reference.parameters(), 0.5))
+        torch.testing.assert_close(
+            ours.grad_norm, utils.clip_grad_norm_(reference.parameters(), 0.5)
+        )
         theirs.step()
         for key, average in averages.items():
             value = reference.state_dict()[key]
@@ -119,7 +135,9 @@ def test_ema_of_bfloat16_weights_keeps_moving():
     torch.nn.init.constant_(model.weight, 2)
     for _ in range(100):
         ema.update()
-    torch.testing.assert_close(ema.state_dict()["averages"]["weight"], torch.full((2, 2), 2 - 0.999**100))
+    torch.testing.assert_close(
+        ema.state_dict()["averages"]["weight"], torch.full((2, 2), 2 - 0.999**100)
+    )
 
 
 def test_applied_swaps_and_restores_even_after_an_error():
@@ -134,7 +152,11 @@ def test_applied_swaps_and_restores_even_after_an_error():
 
 
 def test_ema_state_of_format_1_loads():
-    stored = {"version": 1, "decay": 0.5, "averages": {"weight": torch.full((1, 1), 3.0), "bias": torch.ones(1)}}
+    stored = {
+        "version": 1,
+        "decay": 0.5,
+        "averages": {"weight": torch.full((1, 1), 3.0), "bias": torch.ones(1)},
+    }
     ema = fe.EMA(torch.nn.Linear(1, 1))
     ema.load_state_dict(stored)
     torch.testing.assert_close(ema.state_dict(), stored)
@@ -150,7 +172,10 @@ def test_average(count):
     models = [{"w": sample((50,), torch.bfloat16), "n": torch.tensor(m + 5)} for m in range(count)]
     weights = torch.rand(count, dtype=torch.float64)
     mean = fe.average(models, weights)
-    exact = sum(w * model["w"].double() for w, model in zip(weights, models, strict=True)) / weights.sum()
+    exact = (
+        sum(w * model["w"].double() for w, model in zip(weights, models, strict=True))
+        / weights.sum()
+    )
     torch.testing.assert_close(mean, {"w": exact.bfloat16(), "n": torch.tensor(5)})
     assert fe.average([[torch.zeros(1)], [torch.ones(1)]])[0].item() == 0.5
     with pytest.raises(RuntimeError, match=r"models\[1\]\['w'\] has shape \(1,\)"):

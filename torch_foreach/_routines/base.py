@@ -45,7 +45,9 @@ class Routine:
         """Yields these results from PyTorch's own ops."""
         raise NotImplementedError
 
-    def backward(self, grads: list[Any], results: list[Any], wanted: list[bool], *arguments: Any) -> Sequence[Any]:
+    def backward(
+        self, grads: list[Any], results: list[Any], wanted: list[bool], *arguments: Any
+    ) -> Sequence[Any]:
         """For each differentiable list, its gradients; or None if they are not wanted."""
         raise NotImplementedError
 
@@ -54,7 +56,9 @@ class Routine:
         fields = [field.split() for field in self.arguments.split(", ")]
         self.names = tuple(field for kind, field in fields if kind.startswith("Tensor"))
         self._single = [kind == "Tensor" for kind, _ in fields[: len(self.names)]]
-        self._defaults = [ast.literal_eval(field.partition("=")[2] or "None") for _, field in fields]
+        self._defaults = [
+            ast.literal_eval(field.partition("=")[2] or "None") for _, field in fields
+        ]
         self._register()
 
     def __call__(self, lists: Sequence[Any], options: Sequence[Any], out: Any = None) -> Any:
@@ -147,7 +151,9 @@ class Routine:
         LIBRARY.impl(name, kernel(self._kernel), "CompositeExplicitAutograd")
         LIBRARY.impl(name, kernel(functools.partial(self._with_autograd, redispatch)), "Autograd")
         for key in ("Batched", "FuncTorchDynamicLayerFrontMode"):
-            LIBRARY.impl(name, kernel(functools.partial(self._handed, reason="a torch.func transform")), key)
+            LIBRARY.impl(
+                name, kernel(functools.partial(self._handed, reason="a torch.func transform")), key
+            )
         written = self.returns.replace("Tensor", "Tensor(a!)")
         LIBRARY.define(f"{name}.out({self.arguments}, *, {written} out) -> ()", tags=tags)
         LIBRARY.impl(f"{name}.out", into, "CompositeImplicitAutograd")
@@ -161,7 +167,9 @@ class _Node(torch.autograd.Function):
         ctx.routine, ctx.options = routine, options
         columns = dict(zip((*routine.names, "result"), (*lists, results), strict=True))
         ctx.columns = [
-            len(column) if name in routine.saves else [Outline(x.shape, x.dtype, x.device) for x in column]
+            len(column)
+            if name in routine.saves
+            else [Outline(x.shape, x.dtype, x.device) for x in column]
             for name, column in columns.items()
         ]
         ctx.save_for_backward(*chain(*(columns[name] for name in columns if name in routine.saves)))
@@ -171,7 +179,8 @@ class _Node(torch.autograd.Function):
             *(
                 y
                 for entry, y in enumerate(results)
-                if not y.is_floating_point() or (routine.entrywise and not any(needs[entry :: len(results)]))
+                if not y.is_floating_point()
+                or (routine.entrywise and not any(needs[entry :: len(results)]))
             )
         )
         return results
@@ -193,8 +202,12 @@ class _Node(torch.autograd.Function):
             return [column[entry] for entry in entries] if column else []
 
         options = [picked(x) if k in routine.per_entry else x for k, x in enumerate(ctx.options)]
-        wanted = [any(picked(needs[k * count : (k + 1) * count])) for k in range(routine.differentiable)]
-        found = routine.backward(picked(grads), picked(results), wanted, *map(picked, lists), *options)
+        wanted = [
+            any(picked(needs[k * count : (k + 1) * count])) for k in range(routine.differentiable)
+        ]
+        found = routine.backward(
+            picked(grads), picked(results), wanted, *map(picked, lists), *options
+        )
         gradients: list[Tensor | None] = [None] * len(needs)
         for k, column in enumerate(found):
             for entry, gradient in zip(entries, column or (), strict=False):

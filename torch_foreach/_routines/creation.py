@@ -80,7 +80,9 @@ def _empty_like(name: str, like: Any, dtype: DType, device: Device, memory_forma
     if made is NotImplemented:
         tensor_lists(name, ["self"], [like])
     memory_format = None if memory_format == torch.preserve_format else memory_format  # for sparse
-    make = functools.partial(torch.empty_like, dtype=dtype, device=device, memory_format=memory_format)
+    make = functools.partial(
+        torch.empty_like, dtype=dtype, device=device, memory_format=memory_format
+    )
     return keyed(keys, _completed(name, made, like, make))
 
 
@@ -97,7 +99,14 @@ def _dtype_of(value: Any) -> torch.dtype:
     return torch.promote_types(default, torch.complex64) if isinstance(value, complex) else default
 
 
-def zeros(shapes: Any, *, dtype: DType = None, device: Device = None, requires_grad: bool = False, out: Any = None) -> Any:
+def zeros(
+    shapes: Any,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    out: Any = None,
+) -> Any:
     """A tensor of zeros for each shape.
 
     >>> fe.zeros([(2,), (1, 1)])
@@ -106,18 +115,40 @@ def zeros(shapes: Any, *, dtype: DType = None, device: Device = None, requires_g
     return _finished("zeros", _empty("zeros", shapes, dtype, device), 0, requires_grad, out)
 
 
-def ones(shapes: Any, *, dtype: DType = None, device: Device = None, requires_grad: bool = False, out: Any = None) -> Any:
+def ones(
+    shapes: Any,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    out: Any = None,
+) -> Any:
     """A tensor of ones for each shape."""
     return _finished("ones", _empty("ones", shapes, dtype, device), 1, requires_grad, out)
 
 
-def full(shapes: Any, fill_value: Any, *, dtype: DType = None, device: Device = None, requires_grad: bool = False, out: Any = None) -> Any:
+def full(
+    shapes: Any,
+    fill_value: Any,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    out: Any = None,
+) -> Any:
     """A tensor for each shape, filled with a scalar."""
     results = _empty("full", shapes, dtype or _dtype_of(fill_value), device)
     return _finished("full", FUNCTIONS["fill_"](results, fill_value), None, requires_grad, out)
 
 
-def eye(sizes: Any, *, dtype: DType = None, device: Device = None, requires_grad: bool = False, out: Any = None) -> Any:
+def eye(
+    sizes: Any,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    out: Any = None,
+) -> Any:
     """An identity matrix for each size, which is a number or a pair of rows and columns."""
     keys, sizes = _shapes(sizes)
     pairs = [(n, n) if type(n) is int else (integers("eye", "sizes", n) * 2)[:2] for n in sizes]
@@ -129,35 +160,68 @@ def eye(sizes: Any, *, dtype: DType = None, device: Device = None, requires_grad
     return _finished("eye", keyed(keys, results), None, requires_grad, out)
 
 
-def empty_like(self: Any, *, dtype: DType = None, device: Device = None, requires_grad: bool = False, memory_format: torch.memory_format = torch.preserve_format) -> Any:
+def empty_like(
+    self: Any,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> Any:
     """An uninitialised tensor like each one."""
     results = _empty_like("empty_like", self, dtype, device, memory_format)
     return _finished("empty_like", results, None, requires_grad, None)
 
 
-def zeros_like(self: Any, *, dtype: DType = None, device: Device = None, requires_grad: bool = False, memory_format: torch.memory_format = torch.preserve_format) -> Any:
+def zeros_like(
+    self: Any,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> Any:
     """A tensor of zeros like each one."""
     results = _empty_like("zeros_like", self, dtype, device, memory_format)
     return _finished("zeros_like", results, 0, requires_grad, None)
 
 
-def ones_like(self: Any, *, dtype: DType = None, device: Device = None, requires_grad: bool = False, memory_format: torch.memory_format = torch.preserve_format) -> Any:
+def ones_like(
+    self: Any,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> Any:
     """A tensor of ones like each one."""
     results = _empty_like("ones_like", self, dtype, device, memory_format)
     return _finished("ones_like", results, 1, requires_grad, None)
 
 
-def full_like(self: Any, fill_value: Any, *, dtype: DType = None, device: Device = None, requires_grad: bool = False, memory_format: torch.memory_format = torch.preserve_format) -> Any:
+def full_like(
+    self: Any,
+    fill_value: Any,
+    *,
+    dtype: DType = None,
+    device: Device = None,
+    requires_grad: bool = False,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> Any:
     """A tensor like each one, filled with a scalar."""
     results = _empty_like("full_like", self, dtype, device, memory_format)
-    return _finished("full_like", FUNCTIONS["fill_"](results, fill_value), None, requires_grad, None)
+    return _finished(
+        "full_like", FUNCTIONS["fill_"](results, fill_value), None, requires_grad, None
+    )
 
 
 def _register() -> None:
     """A schema has no nested lists, so shapes are their sizes in a row, and the rank of each."""
     options = "*, ScalarType? dtype=None, Device? device=None) -> Tensor[]"
 
-    def from_shapes(function: Any, sizes: list[int], ranks: list[int], *rest: Any, **named: Any) -> Any:
+    def from_shapes(
+        function: Any, sizes: list[int], ranks: list[int], *rest: Any, **named: Any
+    ) -> Any:
         if sum(ranks) != len(sizes) or min(ranks, default=0) < 0:
             raise ValueError(f"foreach.{function.__name__}: the ranks do not fit the sizes")
         remaining = iter(sizes)

@@ -44,12 +44,16 @@ class _Unflatten(Routine):
         (flat,), like = arguments
         ends = list(accumulate([x.numel() for x in like], initial=0))
         if flat.shape != (ends[-1],):
-            raise RuntimeError(f"flat has shape {tuple(flat.shape)}, but like has {ends[-1]} elements")
+            raise RuntimeError(
+                f"flat has shape {tuple(flat.shape)}, but like has {ends[-1]} elements"
+            )
         for e in entries:
             part = flat[ends[e] : ends[e + 1]].reshape(like[e].shape)
             # Made from `part`, the result shares any batch that vmap has given it.
             strides = torch.empty_like(like[e]).stride()
-            yield part.new_empty_strided(part.shape, strides, dtype=like[e].dtype, device=like[e].device).copy_(part)
+            yield part.new_empty_strided(
+                part.shape, strides, dtype=like[e].dtype, device=like[e].device
+            ).copy_(part)
 
     def backward(self, grads: Any, results: Any, wanted: Any, *arguments: Any) -> Any:
         (flat,) = arguments[0]
@@ -124,7 +128,9 @@ def unflatten(flat: Tensor, like: Any, *, out: Any = None) -> Any:
     if not isinstance(flat, Tensor):
         raise TypeError(f"foreach.unflatten: flat must be a tensor, not {type(flat).__name__}")
     if isinstance(like, (list, tuple)) and not like and flat.numel():
-        raise RuntimeError(f"foreach.unflatten: flat has {flat.numel()} elements, but like is empty")
+        raise RuntimeError(
+            f"foreach.unflatten: flat has {flat.numel()} elements, but like is empty"
+        )
     return _UNFLATTEN(([flat], like), (), out)
 
 
@@ -133,7 +139,9 @@ def flip(self: Any, dims: int | Sequence[int], *, out: Any = None) -> Any:
     return _FLIP((self,), (integers("flip", "dims", dims),), out)
 
 
-def pad(self: Any, pad: Sequence[int], mode: str = "constant", value: Any = None, *, out: Any = None) -> Any:
+def pad(
+    self: Any, pad: Sequence[int], mode: str = "constant", value: Any = None, *, out: Any = None
+) -> Any:
     """Pads with a constant. `pad` has the amounts before and after each dimension, last first.
 
     A negative amount crops.

@@ -137,7 +137,9 @@ def rms_norm(
     names = ("self", "weight")
     keys, (xs, weights) = tensor_lists("rms_norm", names, [self, () if weight is None else weight])
     if weight is not None and len(weights) != len(xs):
-        raise RuntimeError(f"foreach.rms_norm: weight has {len(weights)} entries, but self has {len(xs)}")
+        raise RuntimeError(
+            f"foreach.rms_norm: weight has {len(weights)} entries, but self has {len(xs)}"
+        )
     ranks = [w.dim() for w in weights] if weights else [1] * len(xs)
     if normalized_shape is not None:
         shape = integers("rms_norm", "normalized_shape", normalized_shape)
@@ -154,7 +156,11 @@ def rms_norm(
 def _autocast(x: Tensor) -> Tensor:
     device = x.device.type
     eligible = x.is_floating_point() and x.dtype != torch.float64 and device != "meta"
-    return x.to(torch.get_autocast_dtype(device)) if eligible and torch.is_autocast_enabled(device) else x
+    return (
+        x.to(torch.get_autocast_dtype(device))
+        if eligible and torch.is_autocast_enabled(device)
+        else x
+    )
 
 
 def mm(self: Any, mat2: Any, *, out: Any = None) -> Any:

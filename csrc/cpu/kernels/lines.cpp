@@ -97,7 +97,8 @@ inline constexpr auto softmax = [](const auto& line, const Lines&) {
 inline constexpr auto rms_norm = [](const auto& line, const Lines& lines) {
   line.pad(0);
   const double length = lines.length, epsilon = lines.epsilon;
-  const auto scale = line.total(ops::square, [=](F64 sum) { return ops::rsqrt(sum / length + epsilon); });
+  const auto scale =
+      line.total(ops::square, [=](F64 sum) { return ops::rsqrt(sum / length + epsilon); });
   if (const char* weights = lines.weights) {
     line.map([&](auto x, int64_t i) { return x * scale * line.weight(weights, i); });
   } else {

@@ -114,7 +114,9 @@ class Mover {
     static constexpr int64_t kSide = 64;
     alignas(64) char memory[kSide * kSide * kSize];
     const Plane buffer{memory, kSize, kSide * kSize};
-    const auto piece = [](int64_t left) { return left < kSide + kLanes && left > kSide ? left - kLanes : std::min(left, kSide); };
+    const auto piece = [](int64_t left) {
+      return left < kSide + kLanes && left > kSide ? left - kLanes : std::min(left, kSide);
+    };
     for (int64_t top = 0, height; top < rows; top += height) {
       height = piece(rows - top);
       for (int64_t left = 0, width; left < columns; left += width) {
@@ -133,7 +135,9 @@ class Mover {
 }  // namespace
 
 void add_movers(KernelLibrary& library) {
-  const auto add = [&]<class T>(T) { library.movers[sizeof(T)] = {Mover<T>::copy, Mover<T>::take}; };
+  const auto add = [&]<class T>(T) {
+    library.movers[sizeof(T)] = {Mover<T>::copy, Mover<T>::take};
+  };
   add(uint8_t{}), add(uint16_t{}), add(uint32_t{}), add(uint64_t{});
 }
 
