@@ -148,7 +148,7 @@ def table_row(op: Op) -> str:
 
 
 def function_row(name: str) -> str:
-    """For a function that is written by hand: its signature, and its docstring up to any example."""
+    """For a function written by hand: its signature, and its docstring up to any example."""
     full = inspect.signature(getattr(fe, name))
     bare = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "out"]
     summary = inspect.getdoc(getattr(fe, name)).partition(">>>")[0]

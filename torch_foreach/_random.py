@@ -131,7 +131,11 @@ def normal_(
     _require("normal_", lambda std: std >= 0, "std must not be negative or NaN", [std])
     if any([dtype.is_complex for dtype in {x.dtype for x in tensors}]):
         # The two parts of a complex number share its variance.
-        each = std if form_of(std) in "LM" or getattr(std, "ndim", 0) else [std] * len(tensors)
+        each = (
+            std
+            if form_of(std) in "LM" or (isinstance(std, Tensor) and std.dim())
+            else [std] * len(tensors)
+        )
         std = [s * 0.5**0.5 if x.is_complex() else s for x, s in zip(tensors, each, strict=True)]
     _fill(_normal_, keys, tensors, {"mean": mean, "std": std}, generator)
     return self if hasattr(self, "__len__") else tensors

@@ -45,7 +45,7 @@ def check(function, *arguments, fast=True):
         return function(*torch.utils._pytree.tree_unflatten(tensors, spec))
 
     assert gradcheck(flattened, flat, check_forward_ad=True, check_batched_grad=True)
-    # Its fast mode loses count when only some gradients depend on the inputs, as for a step function.
+    # Its fast mode loses count when only some gradients depend on the inputs.
     assert gradgradcheck(flattened, flat, check_fwd_over_rev=True, fast_mode=fast)
 
 
@@ -120,7 +120,10 @@ def gradients(outputs, lists):
     return torch.autograd.grad(sum(y.sum() for y in outputs), wanted, materialize_grads=True)
 
 
-KINKED = "abs relu sign minimum maximum clamp clamp_min clamp_max pow sqrt hypot atan2 copysign nan_to_num"
+KINKED = (
+    "abs relu sign minimum maximum clamp clamp_min clamp_max pow sqrt hypot atan2 "
+    "copysign nan_to_num"
+)
 
 
 @each("case", [case for case in CASES if case.name in KINKED.split()])

@@ -17,7 +17,10 @@ from support import (
 )
 
 # Exact, or nearly so, on any input: a chain of aliased entries cannot magnify a difference.
-STABLE = "add sub mul neg abs minimum maximum floor where eq lt logical_xor bitwise_xor bitwise_not relu sign"
+STABLE = (
+    "add sub mul neg abs minimum maximum floor where eq lt logical_xor bitwise_xor "
+    "bitwise_not relu sign"
+)
 thread_counts = st.sampled_from([1, 2, 3])
 
 

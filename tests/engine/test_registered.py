@@ -84,7 +84,8 @@ def test_the_same_errors_as_the_list_api():
     xs = [torch.ones(3), torch.ones(4, 3)]
     with refused(
         RuntimeError,
-        r"foreach.add_: other\[1\] has shape \(3, 4\), which does not broadcast to self\[1\]'s \(4, 3\)",
+        r"foreach.add_: other\[1\] has shape \(3, 4\), "
+        r"which does not broadcast to self\[1\]'s \(4, 3\)",
         xs,
     ):
         torch.ops.foreach.add_.List(xs, [torch.ones(3), torch.ones(3, 4)])

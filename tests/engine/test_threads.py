@@ -33,7 +33,8 @@ def test_the_second_thread_is_a_real_one_on_pytorchs_runtime():
         """
         import glob, torch, torch_foreach as fe
         def ticks():
-            return {f: int(open(f).read().rpartition(")")[2].split()[11]) for f in glob.glob("/proc/self/task/*/stat")}
+            files = glob.glob("/proc/self/task/*/stat")
+            return {f: int(open(f).read().rpartition(")")[2].split()[11]) for f in files}
         torch.set_num_threads(2)
         xs = [torch.ones(4000) for _ in range(1000)]
         before = ticks()
@@ -41,7 +42,8 @@ def test_the_second_thread_is_a_real_one_on_pytorchs_runtime():
             fe.lgamma_(xs)
         used = [t - before.get(f, 0) for f, t in ticks().items()]
         print(sum(t > sum(used) / 4 for t in used))
-        print(len({line.split()[-1] for line in open("/proc/self/maps") if "omp.so" in line or "libgomp" in line}))
+        mapped = {line.split()[-1] for line in open("/proc/self/maps")}
+        print(sum("omp.so" in path or "libgomp" in path for path in mapped))
     """,
         OMP_WAIT_POLICY="passive",
     ).split()

@@ -95,8 +95,10 @@ def test_random_expressions(data, integers):
 
 
 PROGRAMS = [
-    "name f; list x; operand y; scalar s; add 0 1 2; float 2; norm 3 4; div 3 5; return 6; return 5",
-    "name f; list x; list y; scalar s; noise 2 0; to bfloat16 3; like 4 1; dither 0 2 4; widen 6; return 7; return 5",
+    "name f; list x; operand y; scalar s; add 0 1 2; float 2; norm 3 4; "
+    "div 3 5; return 6; return 5",
+    "name f; list x; list y; scalar s; noise 2 0; to bfloat16 3; like 4 1; "
+    "dither 0 2 4; widen 6; return 7; return 5",
     "name f; list x; list y; scalar s; floor_divide 0 1; sum 3; return 4; dims 0; keepdim",
     "name f; list x; list y; scalar s; dot 0 1; return 3; total",
     "name f; list x; list y; scalar s; mul 0 1; assign 3 0; max 1; as 5 2; write 4 0; write 6 2",

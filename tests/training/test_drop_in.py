@@ -206,8 +206,10 @@ def test_compiled_under_a_scheduler(name, backend):
         params = train(optimizer, range(8), lambda: (step(), scheduler.step()))
         return params + (list(extras["ema"].state_dict()["averages"].values()) if extras else [])
 
-    assert_close(run(lambda f: torch.compile(f, backend=counter)), run(lambda f: f))
-    assert 1 <= counter.frame_count <= 2
+    # The counter would also count the restarts within one compile.
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        assert_close(run(lambda f: torch.compile(f, backend=counter)), run(lambda f: f))
+    assert counter.graphs
     assert all("foreach.fused_" in graph.code for graph in counter.graphs)
 
 
