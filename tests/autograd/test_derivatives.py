@@ -37,7 +37,7 @@ with torch.no_grad():
     REDUCTIONS = [case for case in REDUCTION_CASES if is_differentiable(case)]
 
 
-def check(function, *arguments, fast=True):
+def check(function, *arguments):
     """First and second order, backward and forward. Each argument is a tensor or a list of them."""
     flat, spec = torch.utils._pytree.tree_flatten(arguments)
 
@@ -45,8 +45,12 @@ def check(function, *arguments, fast=True):
         return function(*torch.utils._pytree.tree_unflatten(tensors, spec))
 
     assert gradcheck(flattened, flat, check_forward_ad=True, check_batched_grad=True)
-    # Its fast mode loses count when only some gradients depend on the inputs.
-    assert gradgradcheck(flattened, flat, check_fwd_over_rev=True, fast_mode=fast)
+
+    # gradgradcheck loses count if some gradients are constants, with PyTorch's own ops too.
+    def with_squares(*tensors):
+        return (*torch.utils._pytree.tree_leaves(flattened(*tensors)), *(x * x for x in tensors))
+
+    assert gradgradcheck(with_squares, flat, check_fwd_over_rev=True, fast_mode=True)
 
 
 @each("case", CASES + REDUCTIONS)
@@ -63,7 +67,7 @@ def test_in_place_on_non_leaves_and_views(case):
         case(*lists, suffix="_")
         return tuple(bases)
 
-    check(in_place, *inputs(case, [(2,), (3,)]), fast=False)
+    check(in_place, *inputs(case, [(2,), (3,)]))
 
 
 @each("case", [case for case in CASES if case.op.operands > 1])
@@ -111,7 +115,7 @@ def test_totals_and_conversions():
     check(fe.total_sum, xs)
     check(fe.total_dot, xs, ys)
     check(fe.clone, xs)
-    check(lambda xs, ys: tuple(fe.copy_(fe.clone(xs), ys)), xs, leaves([(), (2,)]), fast=False)
+    check(lambda xs, ys: tuple(fe.copy_(fe.clone(xs), ys)), xs, leaves([(), (2,)]))
     check(lambda xs: tuple(pair.mantissa for pair in fe.frexp(xs)), xs)
 
 
