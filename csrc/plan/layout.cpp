@@ -55,22 +55,6 @@ std::optional<size_t> transposed_dim(std::span<const Strides> ports, const c10::
 
 }  // namespace
 
-bool are_dense_alike(Tensors tensors, bool row_major) {
-  const c10::TensorImpl& first = *tensors[0];
-  const c10::IntArrayRef sizes = first.sizes(), strides = first.strides();
-  const bool contiguous = first.is_contiguous();
-  if (!contiguous && (row_major || !first.is_non_overlapping_and_dense())) return false;
-  for (const c10::TensorImpl* other : tensors.subspan(1)) {
-    const c10::IntArrayRef other_sizes = other->sizes();
-    if (other_sizes.size() != sizes.size() || (contiguous && !other->is_contiguous())) return false;
-    for (size_t d = 0; d < sizes.size(); ++d) {
-      if (other_sizes[d] != sizes[d]) return false;
-      if (!contiguous && sizes[d] != 1 && other->strides()[d] != strides[d]) return false;
-    }
-  }
-  return true;
-}
-
 c10::DimVector result_strides(Tensors inputs) {
   if (std::ranges::all_of(inputs, [](auto* tensor) { return tensor->is_contiguous(); })) return {};
   // The rules are intricate, so ask the iterator that PyTorch's own ops use. Its output is on the

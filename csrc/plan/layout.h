@@ -13,7 +13,21 @@ namespace foreach {
 using Tensors = std::span<c10::TensorImpl* const>;
 
 // Whether the tensors have one shape and fill their memory in one order, with no gaps.
-bool are_dense_alike(Tensors tensors, bool row_major);
+inline bool are_dense_alike(Tensors tensors, bool row_major) {
+  const c10::TensorImpl& first = *tensors[0];
+  const c10::IntArrayRef sizes = first.sizes(), strides = first.strides();
+  const bool contiguous = first.is_contiguous();
+  if (!contiguous && (row_major || !first.is_non_overlapping_and_dense())) return false;
+  for (const c10::TensorImpl* other : tensors.subspan(1)) {
+    const c10::IntArrayRef other_sizes = other->sizes();
+    if (other_sizes.size() != sizes.size() || (contiguous && !other->is_contiguous())) return false;
+    for (size_t d = 0; d < sizes.size(); ++d) {
+      if (other_sizes[d] != sizes[d]) return false;
+      if (!contiguous && sizes[d] != 1 && other->strides()[d] != strides[d]) return false;
+    }
+  }
+  return true;
+}
 
 // The strides that PyTorch gives the result of an elementwise op on these inputs.
 c10::DimVector result_strides(Tensors inputs);

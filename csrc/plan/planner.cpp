@@ -27,13 +27,25 @@ bool has_concrete_strides(const c10::TensorImpl& tensor) {
          tensor.layout() == c10::kStrided;
 }
 
+bool mixes_types(c10::ArrayRef<c10::Scalar> numbers) {
+  return std::ranges::any_of(numbers, [&](const c10::Scalar& number) {
+    return number.type() != numbers[0].type() || number.isSymbolic();
+  });
+}
+
 class Planner {
  public:
   explicit Planner(const Call& call)
       : call_(call),
         graph_(call.graph),
         signature_(call.arguments.size(), *native_dtype(c10::get_default_dtype_as_scalartype())),
-        watch_(graph_.written.size() * call.entries) {}
+        watch_(graph_.written.size() * call.entries) {
+    for (int a : graph_.used) {
+      const Argument& argument = call.arguments[a];
+      if (argument.form == Form::List) lists_.push_back({argument.tensors.data()});
+      if (argument.form == Form::Numbers) vary_ |= mixes_types(argument.numbers);
+    }
+  }
 
   [[gnu::flatten]] PlannedCall run() && {
     plan_.rows.reserve(call_.entries);
@@ -45,9 +57,9 @@ class Planner {
     }
     for (int argument : graph_.written) prepare_destinations(argument);
     for (entry_ = 0; entry_ < call_.entries; ++entry_) {
-      prefetch();
-      const char* obstacle = read_types();
+      const char* obstacle = has_known_types() ? nullptr : read_types();
       if (obstacle) {
+        program_ = nullptr;
         check_foreign_shapes();
       } else {
         obstacle = add_row();
@@ -59,17 +71,37 @@ class Planner {
   }
 
  private:
-  // A long list's tensors do not stay in the cache, and each is a chain of dependent misses.
-  void prefetch() const {
+  // A list, and what its tensor in the last entry was like.
+  struct List {
+    c10::TensorImpl* const* tensors;
+    c10::DispatchKeySet keys;
+    caffe2::TypeMeta dtype;
+    bool zero_dim;
+  };
+
+  // A port of the current program that is an argument.
+  struct Given {
+    c10::TensorImpl* const* tensors;
+    bool watched;  // it is only read, by a call that writes
+  };
+
+  // Whether the entry is like the one before in all that decides its program. It usually is.
+  bool has_known_types() {
     constexpr size_t kAhead = 4;
-    if (entry_ + 2 * kAhead >= call_.entries) return;
-    for (int a : graph_.used) {
-      const Argument& argument = call_.arguments[a];
-      if (argument.form != Form::List) continue;
-      prefetch_fields(argument.tensors[entry_ + 2 * kAhead]);
-      __builtin_prefetch(
-          argument.tensors[entry_ + kAhead]->unsafe_storage().unsafeGetStorageImpl());
+    const bool looks_ahead = entry_ + 2 * kAhead < call_.entries;
+    bool known = program_ && !vary_;
+    for (List& list : lists_) {
+      if (looks_ahead) {  // a long list's tensors are not in the cache, and each is a chain of misses
+        prefetch_fields(list.tensors[entry_ + 2 * kAhead]);
+        __builtin_prefetch(list.tensors[entry_ + kAhead]->unsafe_storage().unsafeGetStorageImpl());
+      }
+      const c10::TensorImpl& tensor = *list.tensors[entry_];
+      const List now{list.tensors, tensor.key_set(), tensor.dtype(), is_plain(tensor) && tensor.dim() == 0};
+      if (now.keys == list.keys && now.dtype == list.dtype && now.zero_dim == list.zero_dim) continue;
+      list = now;
+      known = false;
     }
+    return known;
   }
 
   // Comes before any address is taken, because a copy-on-write storage moves when it is claimed.
@@ -90,6 +122,7 @@ class Planner {
                "), so it cannot be written; clone it first");
         }
         if (overlap != SelfOverlap::No) overlapping_.push_back(entry);
+        vary_ |= overlap != SelfOverlap::No;
       }
       if (!plain) continue;
       storage_of(tensor).mutable_data();
@@ -98,7 +131,7 @@ class Planner {
   }
 
   // Brings the signature up to date. Returns why the kernels cannot take the entry, if so.
-  const char* read_types() {
+  [[gnu::noinline]] const char* read_types() {
     if (!graph_.native) return "a dtype without kernels";
     for (int a : graph_.used) {
       const Argument& argument = call_.arguments[a];
@@ -131,7 +164,7 @@ class Planner {
     return nullptr;
   }
 
-  void check_foreign_shapes() const {
+  [[gnu::noinline]] void check_foreign_shapes() const {
     for (int a : graph_.used) {
       if (call_.arguments[a].form != Form::List) continue;
       const c10::TensorImpl& tensor = *call_.arguments[a].tensors[entry_];
@@ -141,13 +174,11 @@ class Planner {
   }
 
   const char* add_row() {
-    if (!program_) program_ = &program_for(graph_, signature_, entry_);
+    if (!program_) choose_program();
     const Program& program = *program_;
     c10::TensorImpl* ports[kMaxArguments];
-    size_t given = 0;
-    for (const Port& port : program.ports) {
-      if (!port.fresh) ports[given++] = call_.arguments[port.index].tensors[entry_];
-    }
+    const size_t given = given_.size();
+    for (size_t p = 0; p < given; ++p) ports[p] = given_[p].tensors[entry_];
     Row& row = plan_.rows.emplace_back(&program, 1, 1, entry_, plan_.data.size(), 0, -1, false);
     c10::DimVector reduced_shape;
     if (given > 0 && !graph_.dims && !graph_.format &&
@@ -166,15 +197,30 @@ class Planner {
     if (row.numel == 0 && program.reduces && !graph_.dims) check_empty_reduction(call_, entry_);
 
     for (size_t p = 0; p < program.ports.size(); ++p) {
-      const Port& port = program.ports[p];
-      plan_.data.push_back(address(*ports[p], port));
-      if (!port.fresh && !graph_.parameters[port.index].written) watch_.read(storage_of(*ports[p]));
+      plan_.data.push_back(address(*ports[p], program.ports[p]));
+      if (p < given && given_[p].watched) watch_.read(storage_of(*ports[p]));
     }
     for (const ScalarPort& scalar : program.scalar_outputs) {
       plan_.data.push_back(scalar_destination(scalar.port, reduced_shape));
     }
     add_cells(row);
     return nullptr;
+  }
+
+  [[gnu::noinline]] void choose_program() {
+    program_ = &program_for(graph_, signature_, entry_);
+    given_.clear();
+    for (const Port& port : program_->ports) {
+      if (port.fresh) continue;
+      const bool watched = !graph_.written.empty() && !graph_.parameters[port.index].written;
+      given_.push_back({call_.arguments[port.index].tensors.data(), watched});
+    }
+    own_scalars_.clear();
+    for (const ScalarPort& scalar : program_->scalar_inputs) {
+      const Argument& argument = call_.arguments[scalar.port.index];
+      const bool each = argument.form == Form::List || argument.form == Form::Numbers;
+      if (each || (argument.form != Form::Number && argument.tensors[0]->dim() > 0)) own_scalars_.push_back(scalar);
+    }
   }
 
   // The general case: any strides, broadcasting, and reductions over some dimensions.
@@ -267,18 +313,19 @@ class Planner {
   void add_cells(Row& row) {
     const Program& program = *program_;
     const Row* last = &row == plan_.rows.data() ? nullptr : &row - 1;
-    const Word* before =
-        last && last->program == &program ? plan_.cells.data() + last->cells : nullptr;
-    Word inputs[kMaxArguments];
-    bool same = before != nullptr;
-    for (const auto& [port, cell] : program.scalar_inputs) {
-      const bool shared = before && call_.arguments[port.index].form == Form::Number;
-      inputs[cell] = shared ? before[cell] : read_scalar(port);
-      same = same && inputs[cell] == before[cell];
-    }
-    row.repeats = same;
-    row.cells = same && !program.reduces ? last->cells : plan_.cells.size();
-    if (same && !program.reduces) return;
+    const auto is_as_before = [&](const ScalarPort& scalar) {
+      return read_scalar(scalar.port) == plan_.cells[last->cells + scalar.cell];
+    };
+    row.repeats = last && last->program == &program && std::ranges::all_of(own_scalars_, is_as_before);
+    if (!row.repeats) return read_cells(row);
+    row.cells = last->cells;
+    if (!program.reduces) return;
+    row.cells = plan_.cells.size();  // a reduction's result needs a cell of its own
+    for (size_t c = 0; c < program.cells.size(); ++c) plan_.cells.push_back(plan_.cells[last->cells + c]);
+  }
+
+  [[gnu::noinline]] void read_cells(Row& row) {
+    const Program& program = *program_;
     for (const NumberCheck& check : program.checks) {
       const Argument& argument = call_.arguments[check.argument];
       if (!argument.holds_numbers()) continue;
@@ -288,8 +335,10 @@ class Planner {
              check.complaint);
       }
     }
+    row.cells = plan_.cells.size();
+    if (program.reduces && row.cells == 0) plan_.cells.reserve(call_.entries * program.cells.size());
     plan_.cells.insert(plan_.cells.end(), program.cells.begin(), program.cells.end());
-    std::copy_n(inputs, program.scalar_inputs.size(), plan_.cells.begin() + row.cells);
+    for (const auto& [port, cell] : program.scalar_inputs) plan_.cells[row.cells + cell] = read_scalar(port);
   }
 
   [[gnu::noinline]] void resolve_sharing() {
@@ -321,6 +370,10 @@ class Planner {
   Plan& plan_ = planned_.plan;
   Signature signature_;
   const Program* program_ = nullptr;  // for signature_, or null if that has changed
+  c10::SmallVector<List, 8> lists_;
+  c10::SmallVector<Given, 8> given_;
+  c10::SmallVector<ScalarPort, 4> own_scalars_;  // the program's that have a value for each entry
+  bool vary_ = !call_.subclasses.empty();        // entries may differ in more than lists_ shows
   StorageWatch watch_;
   std::vector<size_t> overlapping_;  // entries whose destination may overlap itself
   size_t entry_ = 0;

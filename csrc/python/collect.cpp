@@ -27,37 +27,57 @@ class StateCursor {
   Py_ssize_t position_ = 0;
 };
 
+// A tuple that is filled as a list would be. The engine takes a tuple without copying it.
+class Column {
+ public:
+  explicit Column(size_t capacity) : items_(capacity) {}
+
+  void add(size_t at, py::object item) { PyTuple_SET_ITEM(items_.ptr(), at, item.release().ptr()); }
+
+  py::object first(size_t count) && {
+    if (count == items_.size()) return std::move(items_);
+    return items_[py::slice(0, count, 1)];
+  }
+
+ private:
+  py::tuple items_;
+};
+
 py::object collect_group(StateCursor& cursor, const py::tuple& parameters, const py::tuple& keys) {
-  std::vector<py::list> lists(3 + keys.size());
+  const size_t size = parameters.size(), key_count = keys.size();
+  std::vector<Column> columns;
+  columns.reserve(2 + key_count);
+  for (size_t k = 0; k < 2 + key_count; ++k) columns.emplace_back(size);
+  size_t count = 0;
   bool complete = true;
-  for (size_t i = 0; i < parameters.size(); ++i) {
+  for (size_t i = 0; i < size; ++i) {
     PyObject* parameter = PyTuple_GET_ITEM(parameters.ptr(), i);
-    const c10::TensorImpl* tensor = any_tensor(parameter);
+    const c10::TensorImpl* tensor = exact_tensor(parameter);
+    if (!tensor) tensor = any_tensor(parameter);
     TORCH_CHECK_TYPE(tensor, "an optimiser's parameters must be tensors");
     PyObject* state = cursor.next_if(parameter);
     const at::Tensor& gradient = tensor->grad();
     if (!gradient.defined()) continue;
     complete = complete && gradient.layout() == c10::kStrided && !gradient.is_complex();
-    if (!state) state = cursor.find(parameter);
-    complete = complete && state && PyDict_Check(state);
-    for (size_t k = 0; complete && k < keys.size(); ++k) {
+    if (!state && key_count) state = cursor.find(parameter);
+    complete = complete && (!key_count || (state && PyDict_Check(state)));
+    for (size_t k = 0; complete && k < key_count; ++k) {
       PyObject* value = PyDict_GetItem(state, PyTuple_GET_ITEM(keys.ptr(), k));
       complete = value && (exact_tensor(value) || any_tensor(value));
-      if (complete) lists[3 + k].append(py::handle(value));
+      if (complete) columns[2 + k].add(count, py::reinterpret_borrow<py::object>(value));
     }
-    lists[0].append(i);
-    lists[1].append(py::handle(parameter));
-    lists[2].append(to_python(gradient));
+    columns[0].add(count, py::reinterpret_borrow<py::object>(parameter));
+    columns[1].add(count++, to_python(gradient));
   }
   if (!complete) return py::none();
-  py::tuple all(lists.size());
-  for (size_t k = 0; k < lists.size(); ++k) all[k] = lists[k];
+  py::tuple all(columns.size());
+  for (size_t k = 0; k < columns.size(); ++k) all[k] = std::move(columns[k]).first(count);
   return std::move(all);
 }
 
 }  // namespace
 
-// For each (parameters, keys), lists over the parameters that have a gradient: their indices, the
+// For each (parameters, keys), tuples over the parameters that have a gradient: the
 // parameters, the gradients, and the state under each key. None if some of that state is
 // missing, or a gradient is sparse or complex.
 py::object collect(PyArguments arguments) {

@@ -192,7 +192,7 @@ class FusedOptimizer(Optimizer):
         first: Any = 0
         if lists is None:
             lists, first = self._collect(group, keys, added)
-        indices, params, grads, *state = lists
+        params, grads, *state = lists
         for key, value in options.items():
             if isinstance(value, Tensor) and value.dim():
                 options[key] = value.reshape(())
@@ -204,6 +204,9 @@ class FusedOptimizer(Optimizer):
         if self.rounding == "stochastic":
             # In the group, they travel through any optimiser's state dict.
             seed = group.setdefault("rounding_seed", self.seed * 0x9E3779B97F4A7C15 % 2**62)
+            indices = list(range(len(params)))
+            if len(params) < len(group["params"]):
+                indices = [i for i, param in enumerate(group["params"]) if param.grad is not None]
             options.update(
                 key_=seed + offset * 64, count_=group.get("rounding_step", 0), index_=indices
             )
@@ -234,9 +237,9 @@ class FusedOptimizer(Optimizer):
                 elif not isinstance(state[key], Tensor):
                     state[key] = self.initial_state(key, param, group).fill_(state[key])
             tensors = [param, grad.resolve_conj(), *[state[key] for key in keys]]
-            rows.append([index, *[torch.view_as_real(x) if x.is_complex() else x for x in tensors]])
+            rows.append([torch.view_as_real(x) if x.is_complex() else x for x in tensors])
             first.append(1 if missing else 0)
-        return [[row[k] for row in rows] for k in range(3 + len(keys))], first
+        return [[row[k] for row in rows] for k in range(2 + len(keys))], first
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         with keeping_precision(self):

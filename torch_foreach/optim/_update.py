@@ -42,7 +42,7 @@ def merged(batches: list[Batch]) -> list[Batch]:
             return first
         joined: list[Any] = []
         for value, size in zip(values, sizes, strict=True):
-            joined += value if isinstance(value, list) else [value] * size
+            joined += value if isinstance(value, (list, tuple)) else [value] * size
         return joined
 
     result = []
