@@ -9,6 +9,9 @@ import torch
 from setuptools import Extension, setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 
+sys.path.insert(0, str(Path(__file__).resolve().with_name("tools")))
+import toolchain
+
 SOURCE = Path("csrc")
 KERNELS = SOURCE / "cpu" / "kernels"
 
@@ -21,9 +24,14 @@ if platform.machine() == "x86_64":
         *(f"-mavx512{part}" for part in ("f", "bw", "vl", "dq")),
     ]
 
+SANITIZE = (
+    ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
+    if os.environ.get("TORCH_FOREACH_SANITIZE")
+    else []
+)
 FLAGS = [
-    "-std=c++20",
-    "-g0",
+    toolchain.STANDARD,
+    "-g1" if SANITIZE else "-g0",
     "-Wall",
     # GCC cannot see through c10::SmallVector, and Clang has no such warning.
     "-Wno-maybe-uninitialized",
@@ -37,8 +45,7 @@ FLAGS = [
 # None of these changes a result. Multiply-adds are fused only where the source says so, and
 # integers wrap around as they do in PyTorch.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
-# Clang on macOS has no -fopenmp of its own, and uses the runtime that PyTorch has loaded.
-OPENMP = ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
+OPENMP = toolchain.openmp_flags()
 
 
 def extension(name: str, sources: list[Path], flags: list[str], link: list[str]) -> Extension:
@@ -47,20 +54,30 @@ def extension(name: str, sources: list[Path], flags: list[str], link: list[str])
         sorted(map(str, sources)),
         depends=[str(path) for suffix in ("h", "def") for path in SOURCE.rglob(f"*.{suffix}")],
         include_dirs=[str(SOURCE.resolve())],
-        extra_compile_args=FLAGS + flags,
-        extra_link_args=link,
+        extra_compile_args=FLAGS + flags + SANITIZE,
+        extra_link_args=link + SANITIZE,
     )
+
+
+def wanted_instruction_sets() -> list[str]:
+    wanted = (os.environ.get("TORCH_FOREACH_ISAS") or ",".join(INSTRUCTION_SETS)).split(",")
+    if unknown := set(wanted) - set(INSTRUCTION_SETS):
+        sys.exit(
+            f"TORCH_FOREACH_ISAS names {', '.join(sorted(unknown))}, "
+            f"but {platform.machine()} has only {', '.join(INSTRUCTION_SETS)}."
+        )
+    return wanted
 
 
 def extensions() -> list[Extension]:
     kernels = list(KERNELS.glob("*.cpp"))
     rest = [path for path in SOURCE.rglob("*.cpp") if path not in kernels]
-    wanted = os.environ.get("TORCH_FOREACH_ISAS", ",".join(INSTRUCTION_SETS)).split(",")
     return [
+        # On macOS, OpenMP's symbols are left to the runtime that PyTorch has loaded.
         extension("_C", rest, ["-O2", *OPENMP], OPENMP if sys.platform == "linux" else []),
         *(
             extension(f"_kernels_{name}", kernels, KERNEL_FLAGS + INSTRUCTION_SETS[name], [])
-            for name in wanted
+            for name in wanted_instruction_sets()
         ),
     ]
 
@@ -74,7 +91,9 @@ class Build(BuildExtension):
     def build_extension(self, ext: Extension) -> None:
         # The kernel libraries share sources, so each needs its own objects; so does each torch.
         shared = self.build_temp
-        self.build_temp = os.path.join(shared, torch.__version__, ext.name)
+        # An editable install offers a temporary folder, where no object would be used twice.
+        root = os.path.join("build", "editable") if self.editable_mode else shared
+        self.build_temp = os.path.join(root, torch.__version__, ext.name)
         self.force = True  # ninja knows better what is stale
         try:
             super().build_extension(ext)
@@ -82,9 +101,13 @@ class Build(BuildExtension):
             self.build_temp = shared
 
     def run(self) -> None:
+        toolchain.check()
         super().run()
         in_tree = self.inplace or self.editable_mode
         package = Path("." if in_tree else self.build_lib) / "torch_foreach"
+        # A library left by an earlier build would be loaded, and would not match the rest.
+        for name in set(INSTRUCTION_SETS) - set(wanted_instruction_sets()):
+            (package / f"_kernels_{name}.so").unlink(missing_ok=True)
         (package / "_built_with.txt").write_text(torch.__version__)
 
 

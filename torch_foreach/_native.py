@@ -7,7 +7,7 @@ import torch
 
 _REBUILD = (
     "Build it for this PyTorch by running, in a checkout of torch_foreach:\n"
-    f"    {sys.executable} -m pip install --no-build-isolation --no-deps --force-reinstall ."
+    f"    {sys.executable} -m pip install --no-deps --force-reinstall ."
 )
 
 

@@ -1,0 +1,81 @@
+"""Checks that the C++ toolchain can build torch_foreach, and says what to install if not.
+
+This imports nothing but the standard library, so that it can run before PyTorch is downloaded.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+STANDARD = "-std=c++20"
+
+_HAS_CXX20 = """
+#include <algorithm>
+#include <span>
+bool probe(std::span<int> xs) { return std::ranges::none_of(xs, [](int x) { return x; }); }
+"""
+# A compiler may accept the flag and still ignore the pragmas, which would leave one thread.
+_HAS_OPENMP = """
+#ifndef _OPENMP
+#error "OpenMP pragmas are ignored"
+#endif
+#include <omp.h>
+int probe() { return omp_get_max_threads(); }
+"""
+_GET_COMPILER = (
+    "Install GCC 12 or newer (`apt install g++`, `dnf install gcc-c++`) or, on macOS, Xcode's "
+    "tools (`xcode-select --install`). The variable CXX chooses another compiler."
+)
+_GET_OPENMP = (
+    "GCC comes with it. For Clang, run `apt install libomp-dev` or, on macOS, "
+    "`brew install libomp`."
+)
+_GET_HEADERS = "Install them with `apt install python3-dev` or `dnf install python3-devel`."
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def openmp_flags() -> list[str]:
+    if sys.platform != "darwin":
+        return ["-fopenmp"]
+    # Apple's Clang has no -fopenmp of its own, and Homebrew keeps omp.h off the search path.
+    homes = [Path(prefix, "opt/libomp/include") for prefix in ("/opt/homebrew", "/usr/local")]
+    return ["-Xpreprocessor", "-fopenmp", *(f"-isystem{home}" for home in homes if home.is_dir())]
+
+
+def _require(what: str, remedy: str, source: str, flags: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        probe = Path(folder, "probe.cpp")
+        probe.write_text(source)
+        command = [*compiler(), STANDARD, *flags, "-fsyntax-only", str(probe)]
+        done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(
+            f"{done.stderr}\ntorch_foreach needs {what}, which `{shlex.join(compiler())}` lacks. "
+            + remedy
+        )
+
+
+def check() -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036 - scripts/setup runs this on any Python
+        sys.exit(f"torch_foreach needs Python 3.10 or newer, not {sys.version.split()[0]}.")
+    if not shutil.which(compiler()[0]):
+        sys.exit(
+            f"torch_foreach needs a C++ compiler, and `{compiler()[0]}` was not found. "
+            + _GET_COMPILER
+        )
+    _require("C++20", _GET_COMPILER, _HAS_CXX20, [])
+    _require("OpenMP", _GET_OPENMP, _HAS_OPENMP, openmp_flags())
+    headers = f"-I{sysconfig.get_path('include')}"
+    _require("Python's headers", _GET_HEADERS, "#include <Python.h>\n", [headers])
+
+
+if __name__ == "__main__":
+    check()
