@@ -119,7 +119,7 @@ def signatures(op: Op, variant: int) -> list[str]:
 
 def stub() -> str:
     generated = {function_name(op, v) for op in PUBLIC for v in (FUNCTIONAL, IN_PLACE)}
-    homes = {"optim": "", "EMA": "_averaging", "FuseError": "_symbol"}
+    homes = {"optim": "", "cuda": "", "EMA": "_averaging", "FuseError": "_symbol"}
     imports = sorted(
         f"from .{homes[name] if name in homes else getattr(fe, name).__module__.partition('.')[2]} "
         f"import {name} as {name}"
@@ -132,19 +132,23 @@ def stub() -> str:
 
 def table_row(op: Op) -> str:
     items = [
-        item.removesuffix("=None") if item[:-5] in aliases(op).values() and op.name != "clamp" else item
+        item.removesuffix("=None")
+        if item[:-5] in aliases(op).values() and op.name != "clamp"
+        else item
         for item in parameters(op, FUNCTIONAL)
         if item.partition("=")[0] not in ("out", *aliases(op))
     ]
     call = f"{op.name}({', '.join(items).removesuffix(', *')})"
-    kinds = " ".join(k for k, bit in zip("fib", (FLOATS, INTEGERS, BOOLS), strict=True) if op.domain & bit)
+    kinds = " ".join(
+        k for k, bit in zip("fib", (FLOATS, INTEGERS, BOOLS), strict=True) if op.domain & bit
+    )
     columns = ("", "") if op.kind == COMPOSED else (kinds, accuracy_text(op.accuracy))
     summary = op.summary.replace("|", "\\|").replace("*", "\\*")
     return f"| `{call}` | {summary} | {' | '.join(columns)} |"
 
 
 def function_row(name: str) -> str:
-    """For a function that is written by hand: its signature, and its docstring up to any example."""
+    """For a function written by hand: its signature, and its docstring up to any example."""
     full = inspect.signature(getattr(fe, name))
     bare = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "out"]
     summary = inspect.getdoc(getattr(fe, name)).partition(">>>")[0]
@@ -159,7 +163,14 @@ def reference() -> str:
         rows.setdefault(family, []).extend(map(function_row, names.split()))
     lines = [REFERENCE_HEAD]
     for family, table in rows.items():
-        lines += [f"## {family}", "", "| Op | Result | Takes | Accuracy |", "|---|---|---|---|", *table, ""]
+        lines += [
+            f"## {family}",
+            "",
+            "| Op | Result | Takes | Accuracy |",
+            "|---|---|---|---|",
+            *table,
+            "",
+        ]
     return "\n".join(lines)
 
 

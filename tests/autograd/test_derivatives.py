@@ -13,11 +13,16 @@ from torch_foreach._table import FLOATS
 
 
 def leaves(shapes, low=0.2, high=0.9):
-    return [torch.empty(shape, dtype=torch.float64).uniform_(low, high).requires_grad_() for shape in shapes]
+    return [
+        torch.empty(shape, dtype=torch.float64).uniform_(low, high).requires_grad_()
+        for shape in shapes
+    ]
 
 
 def inputs(case, shapes):
-    lists = [leaves(shapes, *(1.2, 2) if case.name == "acosh" else ()) for _ in range(case.op.operands)]
+    lists = [
+        leaves(shapes, *(1.2, 2) if case.name == "acosh" else ()) for _ in range(case.op.operands)
+    ]
     if case.name == "where":
         lists[0] = [x > 0.5 for x in lists[0]]
     return lists
@@ -40,7 +45,12 @@ def check(function, *arguments):
         return function(*torch.utils._pytree.tree_unflatten(tensors, spec))
 
     assert gradcheck(flattened, flat, check_forward_ad=True, check_batched_grad=True)
-    assert gradgradcheck(flattened, flat, check_fwd_over_rev=True, fast_mode=True)
+
+    # gradgradcheck loses count if some gradients are constants, with PyTorch's own ops too.
+    def with_squares(*tensors):
+        return (*torch.utils._pytree.tree_leaves(flattened(*tensors)), *(x * x for x in tensors))
+
+    assert gradgradcheck(with_squares, flat, check_fwd_over_rev=True, fast_mode=True)
 
 
 @each("case", CASES + REDUCTIONS)
@@ -67,11 +77,24 @@ def test_broadcast_and_scalar_operands(case):
         check(case, *lists, last)
 
 
-@each("name, keyword", [("add", "alpha"), ("sub", "alpha"), ("addcmul", "value"), ("addcdiv", "value"), ("exp", "scale"), ("softplus", "beta"), ("fill", "value")])
+@each(
+    "name, keyword",
+    [
+        ("add", "alpha"),
+        ("sub", "alpha"),
+        ("addcmul", "value"),
+        ("addcdiv", "value"),
+        ("exp", "scale"),
+        ("softplus", "beta"),
+        ("fill", "value"),
+    ],
+)
 def test_learnable_parameters(name, keyword):
     lists = [leaves([(2,), (3,)]) for _ in range(fe._table.OPS[name].operands)]
     for scalar in (*leaves([(), (2,)]), leaves([(), ()])):
-        check(lambda *values: getattr(fe, name)(*values[:-1], **{keyword: values[-1]}), *lists, scalar)
+        check(
+            lambda *values: getattr(fe, name)(*values[:-1], **{keyword: values[-1]}), *lists, scalar
+        )
 
 
 @each("case", REDUCTIONS)
@@ -101,7 +124,10 @@ def gradients(outputs, lists):
     return torch.autograd.grad(sum(y.sum() for y in outputs), wanted, materialize_grads=True)
 
 
-KINKED = "abs relu sign minimum maximum clamp clamp_min clamp_max pow sqrt hypot atan2 copysign nan_to_num"
+KINKED = (
+    "abs relu sign minimum maximum clamp clamp_min clamp_max pow sqrt hypot atan2 "
+    "copysign nan_to_num"
+)
 
 
 @each("case", [case for case in CASES if case.name in KINKED.split()])
@@ -123,5 +149,10 @@ def test_backward_runs_on_the_kernels(case):
     lists = inputs(case, [(40,), (3,)])
     with natively():
         actual = gradients(case(*lists), lists)
-    if case.name not in ("cbrt", "logb", "floor_divide", "round_away"):  # the oracle has no gradient
+    if case.name not in (
+        "cbrt",
+        "logb",
+        "floor_divide",
+        "round_away",
+    ):  # the oracle has no gradient
         assert_close(actual, gradients(oracle.loop(case.name, *lists, **case.options), lists))
