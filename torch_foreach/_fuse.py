@@ -78,15 +78,20 @@ def _run_plain(function: Any, slots: Sequence[Slot], arguments: list[Any]) -> li
     return outputs
 
 
+# To the Dynamo of torch 2.11 a function is a constant, but an object is not.
+_Owner = Callable[[], _Variants]
+
+
 @constant_when_compiled
-def _watched(variants: _Variants) -> tuple[_captures.Path, ...] | None:
+def _watched(owner: _Owner) -> tuple[_captures.Path, ...] | None:
+    variants = owner()
     variants.current()
     return None if variants.lifts else tuple(path for path, _ in variants.watched or ())
 
 
 @constant_when_compiled
-def _traced(variants: _Variants, slots: tuple[Slot, ...]) -> tuple[str, str, tuple[Any, ...]]:
-    graph, packing, numbers = variants.get(slots)
+def _traced(owner: _Owner, slots: tuple[Slot, ...]) -> tuple[str, str, tuple[Any, ...]]:
+    graph, packing, numbers = owner().get(slots)
     return graph.text, packing, tuple(numbers)
 
 
@@ -123,15 +128,13 @@ def _run_indirectly(text: str, packing: str, values: list[Any]) -> Any:
         return _packed(packing, keys, run(load(text), forms, values))
 
 
-def _run_compiled(
-    variants: _Variants, function: Any, slots: tuple[Slot, ...], values: list[Any]
-) -> Any:
-    paths = _watched(variants)
+def _run_compiled(owner: _Owner, function: Any, slots: tuple[Slot, ...], values: list[Any]) -> Any:
+    paths = _watched(owner)
     if paths is not None:
         # Reading them here makes Dynamo guard on them, and compile again when one changes.
         captured = [_captures.read(function, path) for path in paths]
         _guard(tuple([fixed(v) for v in captured if isinstance(v, (int, float, str, tuple))]))
-        text, packing, numbers = _traced(variants, slots)
+        text, packing, numbers = _traced(owner, slots)
         return _run_indirectly(text, packing, [*values, *numbers])
     # What it captures has changed, or cannot be watched. Dynamo can follow the plain function.
     count = len(values)
@@ -156,13 +159,16 @@ def _guard(values: tuple[Any, ...]) -> int:
 def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
     variants = _Variants(function, is_ours)
 
+    def owner() -> _Variants:
+        return variants
+
     # The types of a call's arguments say which are symbolic. Looking that up beats testing each.
     masks: dict[tuple[Any, ...], tuple[list[bool], list[bool]]] = {}
 
     @functools.wraps(function)
     def fused(*lists: Any, **scalars: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return _run_compiled(variants, function, *_split(lists, scalars))
+            return _run_compiled(owner, function, *_split(lists, scalars))
         given = (*lists, *scalars.values())
         kinds = (*map(type, given), *scalars)
         mask = masks.get(kinds)

@@ -88,3 +88,9 @@ def mark_as_wrapped(step: F) -> F:
     """Keeps `Optimizer.__init__` from putting its wrapper around `step`."""
     step.hooked = True  # type: ignore[attr-defined]
     return step
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often a tensor has been written, where that is counted and may be read."""
+    uncounted = torch.compiler.is_dynamo_compiling() or tensor.is_inference()
+    return None if uncounted else tensor._version

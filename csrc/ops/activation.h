@@ -122,9 +122,15 @@ inline constexpr auto gelu_sigmoid = []<class V>(V x) {
   return gated(x, x * splat<V>(kGeluSlope));
 };
 
-inline constexpr auto gelu_dx = []<class V>(V x) {
+inline constexpr auto normal_cdf_plus_slope = []<class V>(V x) {
   constexpr double kDensity = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
   return mul_add(x * splat<V>(kDensity), bell(x, 0.5f), normal_cdf(x));
+};
+inline constexpr auto gelu_dx = []<class V>(V x) {
+#if defined(__aarch64__)  // where PyTorch's own is more accurate than the float32 form
+  if constexpr (simd::kSingle<V>) return simd::in_double(normal_cdf_plus_slope, x);
+#endif
+  return normal_cdf_plus_slope(x);
 };
 inline constexpr auto gelu_dx_tanh = []<class V>(V x) {
   // The slope is flat long before the cubic overflows.

@@ -22,9 +22,15 @@ inline constexpr auto addcdiv = [](auto a, auto b, auto c, auto value) {
 };
 
 // Starts from the nearer end, so that weights of 0 and 1 give the ends exactly.
-inline constexpr auto lerp = [](auto from, auto to, auto weight) {
+inline constexpr auto lerp = []<class V>(V from, V to, V weight) {
   const auto near_from = simd::abs(weight) < 0.5f;
-  return mul_add(near_from ? weight : weight - 1, to - from, near_from ? from : to);
+  const V part = near_from ? weight : weight - 1, start = near_from ? from : to;
+  if constexpr (simd::kSingle<V> && !simd::kHasFma) {  // one more rounding would break the bound
+    const auto unrounded = [](auto a, auto b, auto c) { return a * b + c; };
+    return simd::in_double(unrounded, part, to - from, start);
+  } else {
+    return mul_add(part, to - from, start);
+  }
 };
 
 inline constexpr auto abs = [](auto x) { return simd::abs(x); };
@@ -53,11 +59,11 @@ inline constexpr auto hypot = []<class V>(V a, V b) {
     length = SLEEF(hypot, u05)(a, b);
   }
   const V infinity = splat<V>(Limits<V>::infinity());
-  return (simd::abs(a) == infinity) | (simd::abs(b) == infinity) ? infinity : length;
+  return ((simd::abs(a) == infinity) | (simd::abs(b) == infinity)) ? infinity : length;
 };
 
-inline constexpr auto minimum = [](auto a, auto b) { return (b < a) | (b != b) ? b : a; };
-inline constexpr auto maximum = [](auto a, auto b) { return (b > a) | (b != b) ? b : a; };
+inline constexpr auto minimum = [](auto a, auto b) { return ((b < a) | (b != b)) ? b : a; };
+inline constexpr auto maximum = [](auto a, auto b) { return ((b > a) | (b != b)) ? b : a; };
 inline constexpr auto clamp_min = maximum;
 inline constexpr auto clamp_max = minimum;
 inline constexpr auto clamp = [](auto x, auto low, auto high) {
@@ -98,7 +104,7 @@ inline constexpr auto div_trunc = []<class V>(V a, V b) {
     return trunc(a / b);
   } else {
     // The hardware traps on 0, which padding may hold, and on INT_MIN / -1.
-    const V quotient = a / ((b == 0) | (b == -1) ? splat<V>(1) : b);
+    const V quotient = a / (((b == 0) | (b == -1)) ? splat<V>(1) : b);
     return b == -1 ? -a : quotient;
   }
 };

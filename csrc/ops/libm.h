@@ -28,10 +28,12 @@
     }                                                        \
   }
 #else
-// PyTorch exports no Sleef for this target, and itself calls the C library for each element.
-#define SLEEF(name, bound)                                                                \
-  [](auto... inputs) {                                                                    \
-    return simd::each_lane([](auto... x) { return std::name(double{x}...); }, inputs...); \
+// PyTorch exports no Sleef for this target, and itself calls the C library for each element. That
+// is less accurate than our bounds, so it runs one precision up.
+#define SLEEF(name, bound)                                                                    \
+  [](auto first, auto... rest) {                                                              \
+    using Wider = std::conditional_t<simd::kSingle<decltype(first)>, double, long double>;    \
+    return simd::each_lane([](auto... x) { return std::name(Wider{x}...); }, first, rest...); \
   }
 #endif
 

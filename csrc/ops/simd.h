@@ -242,7 +242,7 @@ F32 in_double(auto function, auto... inputs) {
 template <class V>
 Lane<V> fold_lanes(V v, auto join) {
   if constexpr (kLanes<V> == 2) {
-    return join(v[0], v[1]);
+    return join(Lane<V>{v[0]}, Lane<V>{v[1]});  // Clang binds no reference to a lane
   } else {
     const auto [low, high] = std::bit_cast<std::array<Vec<Lane<V>, sizeof(V) / 2>, 2>>(v);
     return fold_lanes(join(low, high), join);

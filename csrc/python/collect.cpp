@@ -20,7 +20,12 @@ class StateCursor {
     return value;
   }
 
-  PyObject* find(PyObject* parameter) const { return PyDict_GetItem(state_, parameter); }
+  // Ctrl-C may arrive in that __hash__, and PyDict_GetItem would swallow it.
+  PyObject* find(PyObject* parameter) const {
+    PyObject* value = PyDict_GetItemWithError(state_, parameter);
+    if (!value && PyErr_Occurred()) throw py::error_already_set();
+    return value;
+  }
 
  private:
   PyObject* state_;

@@ -92,7 +92,7 @@ def assert_within_bound(case, arguments, extra=0.0):
         floor = floor[keep]
     elif case.op.family == "Activation":  # at infinity the formulas are 0 * inf
         keep = arguments[0].abs() < 1e30
-    if case.name in ("minimum", "maximum", "clamp", "clamp_min", "clamp_max", "remainder"):
+    if case.name in ("minimum", "maximum", "clamp", "clamp_min", "clamp_max", "relu", "remainder"):
         exact = torch.where(
             exact == 0, actual.double() * 0, exact
         )  # PyTorch's zero has no one sign

@@ -11,7 +11,7 @@ from .._api import FUNCTIONS
 from .._averaging import EMA
 from .._clip import check_bound
 from .._native import native
-from .._private_torch import is_step_observed, mark_as_wrapped, set_grad_enabled
+from .._private_torch import is_step_observed, mark_as_wrapped, set_grad_enabled, version_of
 from ._checkpoint import keeping_precision
 from ._update import Batch, Rule, describe, merged
 
@@ -25,7 +25,7 @@ _OWN_ATTRIBUTES = (
     "rounding",
     "seed",
     "state_dtype",
-    "grad_norm",
+    "_grad_norm",
 )
 
 
@@ -92,8 +92,14 @@ class FusedOptimizer(Optimizer):
             seed = 0 if distributed else torch.initial_seed()
         self.max_grad_norm, self.skip_nonfinite, self.ema = max_grad_norm, skip_nonfinite, ema
         self.rounding, self.seed, self.state_dtype = rounding, seed, state_dtype
-        self.grad_norm: Tensor | None = None
+        # In a list, because the Dynamo of torch 2.11 cannot set an optimiser's attribute.
+        self._grad_norm: list[Tensor | None] = [None]
         super().__init__(params, defaults)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The gradients' total norm in the last step, before clipping."""
+        return self._grad_norm[0]
 
     def state_keys(self, group: Group) -> tuple[str, ...]:
         """The state that a group keeps. The rule gets None for any that is left out."""
@@ -132,21 +138,24 @@ class FusedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         was_enabled = torch.is_grad_enabled()
-        set_grad_enabled(bool(self.defaults.get("differentiable")))
-        added: list[tuple[Tensor, str]] = []
+        added: list[tuple[Tensor, str, int | None]] = []
         stepped = False
         try:
+            set_grad_enabled(bool(self.defaults.get("differentiable")))
             stepped = self._update(added)
         finally:
             set_grad_enabled(was_enabled)
-            # A step that did not happen leaves no trace.
-            for param, key in () if stepped else added:
+            # A step that did not happen leaves no trace. Ctrl-C may come after some parameters
+            # were written, and those keep their new state.
+            for param, key, version in () if stepped else added:
+                if version_of(param) != version:
+                    continue
                 del self.state[param][key]
                 if not self.state[param]:
                     del self.state[param]
         return loss
 
-    def _update(self, added: list[tuple[Tensor, str]]) -> bool:
+    def _update(self, added: list[Any]) -> bool:
         compiling = torch.compiler.is_dynamo_compiling()
         groups = self.param_groups
         wanted = [(group["params"], self.state_keys(group)) for group in groups]
@@ -160,7 +169,7 @@ class FusedOptimizer(Optimizer):
 
         if self.max_grad_norm is not None or self.skip_nonfinite:
             norm = FUNCTIONS["total_norm"]([grad for batch in batches for grad in batch.lists[1]])
-            self.grad_norm = norm
+            self._grad_norm[0] = norm
             if self.skip_nonfinite and not norm.isfinite():
                 return False
             for batch in batches if self.max_grad_norm is not None else ():
@@ -232,8 +241,9 @@ class FusedOptimizer(Optimizer):
             missing = [key for key in keys if state.get(key) is None]
             for key in keys:
                 if key in missing:
+                    entry = param, key, version_of(param)
                     state[key] = self.initial_state(key, param, group)
-                    added.append((param, key))
+                    added.append(entry)
                 elif not isinstance(state[key], Tensor):
                     state[key] = self.initial_state(key, param, group).fill_(state[key])
             tensors = [param, grad.resolve_conj(), *[state[key] for key in keys]]

@@ -56,7 +56,9 @@ class Mover {
   static void each_row(Plane to, Plane from, int64_t columns, int64_t rows, auto to_step,
                        auto from_step) {
     for (int64_t row = 0; row < rows; ++row, to.data += to.pitch, from.data += from.pitch) {
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
       for (int64_t i = 0; i < columns; ++i) {
         store(to.data + i * to_step, load<T>(from.data + i * from_step));
       }
