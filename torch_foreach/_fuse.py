@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from . import _captures
 from ._arguments import entry_count, form_of, keyed, naming_keys, normalise
@@ -36,11 +36,11 @@ class _Variants:
 
     def __init__(self, function: Callable[..., Any], is_ours: bool) -> None:
         self.function, self.is_ours = function, is_ours
-        self.traces: dict[Any, Traced] = {}
+        self.traces: dict[Any, Any] = {}  # by slots, and for the engine by `_flat_key`
         self.watched: list[tuple[_captures.Path, Any]] | None = [] if is_ours else None
         self.lifts = False
 
-    def current(self) -> dict[Any, Traced]:
+    def current(self) -> dict[Any, Any]:
         """The traces so far, or none if anything that the function captures may have changed."""
         if self.watched is not None:
             for path, before in self.watched:
@@ -114,6 +114,11 @@ def _split(lists: tuple[Any, ...], scalars: dict[str, Any]) -> tuple[tuple[Slot,
     return tuple(slots), values
 
 
+def _flat_key(slots: tuple[Slot, ...]) -> tuple[Any, ...]:
+    """The slots as `native.run_traced` lists them: each one's name, if any, and its value."""
+    return tuple(item for name, value in slots for item in ((name, value) if name else (value,)))
+
+
 def _packed(packing: str, keys: list[Any] | None, outputs: Sequence[Any]) -> Any:
     lists = tuple([keyed(keys, tuple(output)) for output in outputs])
     return None if packing == "none" else lists[0] if packing == "one" else lists
@@ -122,7 +127,7 @@ def _packed(packing: str, keys: list[Any] | None, outputs: Sequence[Any]) -> Any
 def _run_indirectly(text: str, packing: str, values: list[Any]) -> Any:
     keys, values = normalise(*_fields(text), values)
     forms, values = traceable(values)
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return _packed(packing, keys, run_registered(text, forms, values))
     with naming_keys(keys):
         return _packed(packing, keys, run(load(text), forms, values))
@@ -162,31 +167,21 @@ def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
     def owner() -> _Variants:
         return variants
 
-    # The types of a call's arguments say which are symbolic. Looking that up beats testing each.
-    masks: dict[tuple[Any, ...], tuple[list[bool], list[bool]]] = {}
-
     @functools.wraps(function)
     def fused(*lists: Any, **scalars: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return _run_compiled(owner, function, *_split(lists, scalars))
-        given = (*lists, *scalars.values())
-        kinds = (*map(type, given), *scalars)
-        mask = masks.get(kinds)
-        if mask is None:
-            if Symbol in kinds:  # a call from another fused function
-                return with_scalar_maths(function)(*lists, **scalars)
-            symbolic = [value is SYMBOLIC for _, value in _split(lists, scalars)[0]]
-            mask = masks.setdefault(kinds, (symbolic, [not flag for flag in symbolic]))
-        choice = (id(mask), *compress(given, mask[1]))
         traces = variants.current()
-        traced = traces.get(choice)
-        if traced is None:
-            traced = traces[choice] = variants.get(_split(lists, scalars)[0], traces)
-        graph, packing, numbers = traced
-        result = native.run(graph.handle, *compress(given, mask[0]), *numbers)
-        if result is NotImplemented:
-            return _run_indirectly(graph.text, packing, [*compress(given, mask[0]), *numbers])
-        return (result,) if packing == "tuple" and len(graph.returns) == 1 else result
+        result = native.run_traced(traces, lists, scalars)
+        if result is not NotImplemented:
+            return result
+        slots, values = _split(lists, scalars)
+        if Symbol in map(type, values):  # a call from another fused function
+            return with_scalar_maths(function)(*lists, **scalars)
+        graph, packing, numbers = variants.get(slots, traces)
+        if packing != "tuple" or len(graph.returns) > 1:  # the engine returns no tuple of one
+            traces[_flat_key(slots)] = (graph.handle, *numbers)
+        return _run_indirectly(graph.text, packing, [*values, *numbers])
 
     def program(*lists: Any, **scalars: Any) -> Listing:
         slots, values = _split(lists, scalars)

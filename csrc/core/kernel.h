@@ -90,6 +90,7 @@ struct Plane {
 
 // Kernels that move elements of one size.
 struct Movers {
+  Kernel fill = nullptr;  // a tile, from a scalar
   void (*copy)(Plane to, Plane from, int64_t columns, int64_t rows) = nullptr;
   // Returns false, having read nothing out of bounds, if an index is outside [-size, size).
   bool (*take)(char* to, const char* from, int64_t size, const int64_t* indices,

@@ -4,6 +4,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <stddef.h>
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -11,6 +12,7 @@ namespace foreach {
 
 // Costs are in sixteenths of a nanosecond, roughly.
 inline constexpr int64_t kRowCost = 400;         // of starting on an entry
+inline constexpr int64_t kHandOverCost = 2000;  // of moving its row to another core's cache
 inline constexpr int64_t kStridedCost = 8;       // of gathering an element
 inline constexpr int64_t kThreadWork = 100'000;  // the least that pays for waking a thread
 
@@ -27,9 +29,8 @@ class Split {
   void add(int64_t units, int64_t cost) {
     jobs_.emplace_back(total_, units);
     total_ += cost + kRowCost;
+    shareable_ += std::max<int64_t>(cost - kHandOverCost, 0);
   }
-
-  int64_t cost() const { return total_; }
 
   // Where share number `share` of `shares` starts. Share `shares` starts at the end.
   Position start(int share, int shares) const;
@@ -53,6 +54,7 @@ class Split {
   };
   std::vector<Job> jobs_;
   int64_t total_ = 0;
+  int64_t shareable_ = 0;  // what other threads could take over at a gain
 };
 
 }  // namespace foreach

@@ -21,7 +21,7 @@ char* scratch(size_t bytes) {
 }
 
 void splat(Word word, int size, char* cell) {
-  if (size == 4) word = (word & 0xffffffff) * 0x100000001;
+  for (int bits = 8 * size; bits < 64; bits *= 2) word = (word & ((Word{1} << bits) - 1)) | word << bits;
   std::fill_n(reinterpret_cast<Word*>(cell), kCellBytes / sizeof(Word), word);
 }
 
@@ -33,7 +33,7 @@ void TileRunner::bind(const Program& program, const Pass& pass, const Word* cell
     program_ = &program;
     pass_ = &pass;
     cells_ = nullptr;
-    buffer_bytes_ = kTile * pass.widest;
+    buffer_bytes_ = pass.tile * pass.widest + kLine;  // the extra line spreads them over cache sets
     const size_t first_buffer = ports + constants + pass.reductions.size();
     const size_t slot_bytes = (first_buffer + pass.buffers) * sizeof(char*);
     char* next =
@@ -66,15 +66,15 @@ void TileRunner::run(char* const* data, const Layout* layout, int64_t begin, int
     const int64_t whole = begin + (end - begin) / kBlock * kBlock;
     run_dense(data, std::exchange(begin, whole), whole);
   }
-  for (; begin < end; begin += kTile) {
-    run_buffered(data, layout, {begin, std::min(kTile, end - begin)});
+  for (const int64_t tile = pass_->tile; begin < end; begin += tile) {
+    run_buffered(data, layout, {begin, std::min(tile, end - begin)});
   }
 }
 
 void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
   const Pass& pass = *pass_;
   const int64_t instructions = pass.code.size();
-  const int64_t tile = instructions == 1 ? kChunk : kTile;
+  const int64_t tile = pass.tile;
   for (int64_t at = begin; at < end; at += tile) {
     const Span span{at, std::min(tile, end - at)};
     for (const Pass::Access& access : pass.accesses) {

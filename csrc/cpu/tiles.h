@@ -5,11 +5,20 @@
 
 namespace foreach {
 
-// The tile's buffers, a dozen or so, should fit the L1 cache together.
+// The least number of elements in a tile.
 inline constexpr int64_t kTile = 256;
 
 // Threads meet at multiples of this, so tiles lie the same way for any thread count.
 inline constexpr int64_t kChunk = 2048;
+
+// Larger tiles spend less on calls, but a pass's tiles should fit the L1 cache together.
+inline int tile_for(const Pass& pass) {
+  constexpr int kCacheBytes = 16 << 10;
+  int bytes = pass.buffers * pass.widest, tile = kChunk;
+  for (const Pass::Access& access : pass.accesses) bytes += 3 * access.size;  // two are prefetched
+  while (pass.code.size() > 1 && tile > kTile && tile * bytes > kCacheBytes) tile /= 2;
+  return tile;
+}
 
 class TileRunner {
  public:

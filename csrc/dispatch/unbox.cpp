@@ -27,7 +27,7 @@ Argument argument_from(Form form, c10::ArrayRef<c10::IValue> values) {
 Call unbox(const Overload& overload, c10::ArrayRef<c10::IValue> values) {
   const std::vector<Field>& fields = fields_of(*overload.op);
   Options options;
-  c10::SmallVector<Argument, 4> arguments;
+  Arguments arguments;
   for (size_t f = 0; f < values.size(); ++f) {
     const c10::IValue& value = values[f];
     if (f < fields.size() && fields[f].kind == Field::Kind::Option) {

@@ -42,12 +42,14 @@
 // round better. We call the same routines, so as to be neither slower nor less accurate. They are
 // weak symbols: with a PyTorch that lacks them, and in the baseline build, SLEEF serves.
 #if defined(__AVX2__) && defined(__linux__)
+extern "C" [[gnu::weak, gnu::visibility("default")]] int MKL_Set_Num_Threads_Local(int);
 #define DECLARE_MKL(Name)                                                                          \
   extern "C" [[gnu::weak, gnu::visibility("default")]] void vms##Name(int, const float*, float*,   \
                                                                       long long);                  \
   extern "C" [[gnu::weak, gnu::visibility("default")]] void vmd##Name(int, const double*, double*, \
                                                                       long long);
 #else
+inline constexpr int (*MKL_Set_Num_Threads_Local)(int) = nullptr;
 #define DECLARE_MKL(Name)                                                             \
   inline constexpr void (*vms##Name)(int, const float*, float*, long long) = nullptr; \
   inline constexpr void (*vmd##Name)(int, const double*, double*, long long) = nullptr;
@@ -74,7 +76,11 @@ struct WithMkl : Functor {
   static bool run_mkl(const char* in, char* out, int64_t count) {
     constexpr long long kMode = 0x2 | 0x100 | 0x140000;  // high accuracy, no errno, subnormals
     if (!routine<T>()) return false;
+    // MKL would open a parallel region of its own for every tile.
+    int (*const set_threads)(int) = MKL_Set_Num_Threads_Local;
+    const int threads = set_threads ? set_threads(1) : 0;
     routine<T>()(count, reinterpret_cast<const T*>(in), reinterpret_cast<T*>(out), kMode);
+    if (set_threads) set_threads(threads);
     return true;
   }
 

@@ -32,9 +32,11 @@ struct Argument {
   }
 };
 
+using Arguments = c10::SmallVector<Argument, 4>;
+
 struct Call {
   const Graph& graph;
-  c10::SmallVector<Argument, 4> arguments;
+  Arguments arguments;
   std::vector<c10::TensorImpl*> subclasses;  // those with a __torch_function__
   size_t entries = 0;                        // set by check_arguments
 

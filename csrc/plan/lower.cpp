@@ -347,7 +347,7 @@ class Lowering {
   // A tile for a value that may be a scalar, rounded to `dtype` first if so.
   Register spread(Register value, DType dtype) {
     if (value.kind != Where::Cell) return value;
-    return emit_op("identity", {as(as(value, dtype), compute_type(dtype))});
+    return emit(kernels().movers[size_of(dtype)].fill, dtype, {as(value, dtype)}, nullptr, true);
   }
 
   Register as(Register value, DType dtype) {

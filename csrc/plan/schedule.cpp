@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/library.h"
+#include "cpu/tiles.h"
 #include "plan/shortcuts.h"
 
 namespace foreach {
@@ -142,6 +143,7 @@ void schedule(std::vector<Step> steps, std::vector<Store> stores, const Program&
       }
     }
   }
+  pass.tile = tile_for(pass);
 }
 
 }  // namespace foreach

@@ -53,6 +53,7 @@ class Parser {
     return true;
   }
 
+  void reserve(size_t count) { arguments_.reserve(count); }
   void add_placeholder() { arguments_.push_back({.numbers = {0}}); }
 
   bool add_all(PyArguments objects) {
@@ -110,7 +111,7 @@ class Parser {
     return true;
   }
 
-  c10::SmallVector<Argument, 4> arguments_;
+  Arguments arguments_;
   c10::SmallVector<py::object, 8> kept_;
   std::vector<c10::TensorImpl*> subclasses_;
 };
@@ -187,6 +188,36 @@ py::object run_graph(PyArguments arguments) {
   Parser parser;
   return parser.add_all(arguments.subspan(1)) ? to_result(graph, parser.run(graph))
                                               : not_implemented();
+}
+
+py::object run_traced(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 3 && PyDict_Check(arguments[0]) && PyTuple_Check(arguments[1]) && PyDict_Check(arguments[2]));
+  if (is_observed()) return not_implemented();
+  const Py_ssize_t lists = PyTuple_GET_SIZE(arguments[1]);
+  const py::tuple key(lists + 2 * PyDict_GET_SIZE(arguments[2]));
+  Py_ssize_t filled = 0;
+  const auto note = [&](PyObject* item) { PyTuple_SET_ITEM(key.ptr(), filled++, Py_NewRef(item)); };
+  Parser parser;
+  parser.reserve(key.size());
+  const auto take = [&](PyObject* value, bool selects) {
+    note(selects ? value : Py_Ellipsis);
+    return selects || parser.add(value);
+  };
+  for (Py_ssize_t i = 0; i < lists; ++i) {
+    PyObject* list = PyTuple_GET_ITEM(arguments[1], i);
+    if (!take(list, list == Py_None)) return not_implemented();
+  }
+  PyObject *name, *value;
+  for (Py_ssize_t position = 0; PyDict_Next(arguments[2], &position, &name, &value);) {
+    note(name);
+    if (!take(value, value == Py_None || PyBool_Check(value) || PyUnicode_Check(value) || is_dtype(value))) return not_implemented();
+  }
+  const auto found = py::reinterpret_borrow<py::object>(PyDict_GetItem(arguments[0], key.ptr()));
+  if (!found) return not_implemented();
+  TORCH_CHECK(PyTuple_Check(found.ptr()));
+  const PyArguments traced(PySequence_Fast_ITEMS(found.ptr()), PyTuple_GET_SIZE(found.ptr()));
+  const Graph& graph = graph_in(traced);
+  return parser.add_all(traced.subspan(1)) ? to_result(graph, parser.run(graph)) : not_implemented();
 }
 
 py::object run_routine(PyArguments arguments) {

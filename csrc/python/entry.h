@@ -18,6 +18,10 @@ py::object call_op(PyArguments arguments);
 // run(graph handle, *arguments), in calls.cpp.
 py::object run_graph(PyArguments arguments);
 
+// run_traced(traces, lists, scalars), in calls.cpp: the whole of a usual call of a @fuse function.
+// `traces` maps a key, which _fuse.py describes, to a graph handle and the numbers to append.
+py::object run_traced(PyArguments arguments);
+
 // routine(name, names of the lists, lists, options, outs, below autograd), in calls.cpp. It returns
 // a tuple, or a list with None for each declined result. It returns NotImplemented if `outs` do
 // not fit or, unless below autograd, if a mode or autograd must see the call.

@@ -36,6 +36,8 @@ bool has_torch_function(PyObject* object) {
               .is(py::handle(ParameterClass).attr("__torch_function__"));
 }
 
+bool is_dtype(PyObject* object) { return THPDtype_Check(object); }
+
 py::object to_python(at::TensorBase tensor) {
   PyObject* object = THPVariable_Wrap(std::move(tensor));
   if (!object) throw py::error_already_set();

@@ -16,6 +16,8 @@ c10::TensorImpl* any_tensor(PyObject* object);
 
 bool has_torch_function(PyObject* object);
 
+bool is_dtype(PyObject* object);
+
 py::object to_python(at::TensorBase tensor);
 py::object to_python(const c10::Scalar& number);
 

@@ -1,5 +1,8 @@
 // The loop around an elementwise functor, instantiated for every row of the op table.
+#include <algorithm>
+#include <cfenv>
 #include <utility>
+#include <vector>
 
 #include "cpu/kernels/functors.h"
 #include "cpu/kernels/pairs.h"
@@ -52,6 +55,16 @@ void loop_bfloat16(const Instruction& ins, char* const* slots, Span span,
   }
 }
 
+// Four elements for each load and store. Gather instructions are no faster, and often slower.
+void look_up(const uint16_t* table, const char* in, char* out, int64_t count) {
+  for (int64_t at = 0; at < count * 2; at += 8) {
+    const auto codes = simd::load<uint64_t>(in + at);
+    uint64_t results = 0;
+    for (int bit = 0; bit < 64; bit += 16) results |= uint64_t{table[uint16_t(codes >> bit)]} << bit;
+    simd::store(out + at, results);
+  }
+}
+
 template <int kIndex>
 struct Kernels {
   using F = Functor<kIndex>;
@@ -93,6 +106,31 @@ struct Kernels {
         ins, [&](auto... inputs) { loop_bfloat16<F>(ins, slots, span, inputs...); });
   }
 
+  // bfloat16 has so few values that a costly function of one is best looked up. The table is made
+  // on first use, by the float32 kernel, for a parameter of 1 if the op has one.
+  static std::vector<uint16_t> tabulate() {
+    std::vector<float> values(1 << 16);
+    for (size_t code = 0; code < values.size(); ++code) values[code] = formats::BFloat16{uint16_t(code)}.widen();
+    F32 one = simd::splat<F32>(1);
+    char* slots[] = {reinterpret_cast<char*>(values.data()), reinterpret_cast<char*>(&one)};
+    std::fenv_t callers;  // which may flush subnormals, and must not do so for good
+    std::fegetenv(&callers);
+    std::fesetenv(FE_DFL_ENV);
+    native<float>({.out = 0, .in = {0, 1}, .scalars = op.parameters << 1}, slots, {0, 1 << 16});
+    std::fesetenv(&callers);
+    std::vector<uint16_t> table(values.size());
+    std::ranges::transform(values, table.begin(), [](float y) { return formats::BFloat16::narrow(y).code; });
+    return table;
+  }
+
+  static void looked_up(const Instruction& ins, char* const* slots, Span span) {
+    if constexpr (op.parameters == 1) {
+      if (simd::load<float>(slots[ins.in[1]]) != 1) return bfloat16(ins, slots, span);
+    }
+    static const std::vector<uint16_t> table = tabulate();
+    look_up(table.data(), slots[ins.in[0]], slots[ins.out], span.count);
+  }
+
   template <DType type>
   static void add_type(OpKernels& kernels) {
     if constexpr (computes_in(op, type)) {
@@ -106,11 +144,15 @@ struct Kernels {
     add_type<DType::F64>(kernels);
     add_type<DType::I32>(kernels);
     add_type<DType::I64>(kernels);
-    // Beside a costly function, separate conversion loops lose nothing.
     constexpr bool kGivesFloats =
         op.typing == Typing::Same || op.typing == Typing::Float || op.typing == Typing::Counting;
-    if constexpr (kCheap && kGivesFloats && computes_in(op, DType::F32))
-      kernels.bfloat16 = bfloat16;
+    if constexpr (kGivesFloats && computes_in(op, DType::F32)) {
+      if constexpr (kCheap) {
+        kernels.bfloat16 = bfloat16;
+      } else if constexpr (op.operands == 1 && op.parameters <= 1) {
+        kernels.bfloat16 = looked_up;
+      }
+    }
   }
 };
 

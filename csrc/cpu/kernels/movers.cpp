@@ -13,6 +13,13 @@ using simd::load, simd::store;
 template <class T>
 class Mover {
  public:
+  static void fill(const Instruction& ins, char* const* slots, Span span) {
+    using W = simd::Vec<T, std::min<int>(simd::kBytes, kBlock * kSize)>;
+    const W value = load<W>(slots[ins.in[0]]);
+    char* const out = slots[ins.out];
+    for (int64_t at = 0; at < span.count * kSize; at += sizeof(W)) store(out + at, value);
+  }
+
   static void copy(Plane to, Plane from, int64_t columns, int64_t rows) {
     const auto flipped = [](Plane p) { return Plane{p.data, p.pitch, p.step}; };
     if (std::min(columns, rows) >= kLanes) {
@@ -52,30 +59,47 @@ class Mover {
     return {p.data + column * p.step + row * p.pitch, p.step, p.pitch};
   }
 
-  // The steps are types or numbers. With the usual ones known, the compiler vectorises the loop.
-  static void each_row(Plane to, Plane from, int64_t columns, int64_t rows, auto to_step,
-                       auto from_step) {
-    for (int64_t row = 0; row < rows; ++row, to.data += to.pitch, from.data += from.pitch) {
-#ifndef __clang__
-#pragma GCC ivdep
-#endif
-      for (int64_t i = 0; i < columns; ++i) {
-        store(to.data + i * to_step, load<T>(from.data + i * from_step));
-      }
+  // A vector of elements that lie `kStep` elements apart. It reads nothing outside their range.
+  template <class W, int kStep, int... I>
+  static W spaced(const char* first, std::integer_sequence<int, I...>) {
+    constexpr int kLast = sizeof...(I) - 1;
+    if constexpr (kStep == 0) {
+      return simd::splat<W>(load<T>(first));
+    } else if constexpr (kStep == -1) {
+      return simd::shuffle<(kLast - I)...>(load<W>(first - kLast * kSize), W{});
+    } else if constexpr (kStep == 2) {
+      return simd::shuffle<(2 * I + (2 * I > kLast))...>(load<W>(first), load<W>(first + kLast * kSize));
+    } else {
+      return load<W>(first);
     }
   }
 
-  template <int kElements>
-  using Step = std::integral_constant<int64_t, kElements * kSize>;
+  // Copies into dense rows, with the widest vectors that fit into one.
+  template <int kStep, int kBytes = std::min<int>(simd::kBytes, 16 * kSize)>
+  static void in_vectors(Plane to, Plane from, int64_t columns, int64_t rows) {
+    using W = simd::Vec<T, kBytes>;
+    if constexpr (kBytes > sizeof(V)) {
+      if (columns < simd::kLanes<W>) return in_vectors<kStep, kBytes / 2>(to, from, columns, rows);
+    }
+    for (; rows > 0; --rows, to.data += to.pitch, from.data += from.pitch) {
+      cover(columns, simd::kLanes<W>, [&](int64_t i) {
+        store(to.data + i * kSize, spaced<W, kStep>(from.data + i * kStep * kSize, std::make_integer_sequence<int, simd::kLanes<W>>{}));
+      });
+    }
+  }
 
   static void by_rows(Plane to, Plane from, int64_t columns, int64_t rows) {
-    if (to.step != kSize) return each_row(to, from, columns, rows, to.step, from.step);
-    switch (from.step) {
-      case 0: return each_row(to, from, columns, rows, Step<1>{}, Step<0>{});
-      case kSize: return each_row(to, from, columns, rows, Step<1>{}, Step<1>{});
-      case -kSize: return each_row(to, from, columns, rows, Step<1>{}, Step<-1>{});
-      case 2 * kSize: return each_row(to, from, columns, rows, Step<1>{}, Step<2>{});
-      default: return each_row(to, from, columns, rows, Step<1>{}, from.step);
+    if (to.step == kSize && columns >= kLanes) {
+      switch (from.step) {
+        case 0: return in_vectors<0>(to, from, columns, rows);
+        case kSize: return in_vectors<1>(to, from, columns, rows);
+        case -kSize: return in_vectors<-1>(to, from, columns, rows);
+        case 2 * kSize: return in_vectors<2>(to, from, columns, rows);
+      }
+    }
+    for (; rows > 0; --rows, to.data += to.pitch, from.data += from.pitch) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < columns; ++i) store(to.data + i * to.step, load<T>(from.data + i * from.step));
     }
   }
 
@@ -98,7 +122,8 @@ class Mover {
 
   // Calls `visit(start)` for pieces of this width. The last one overlaps the one before it.
   static void cover(int64_t length, int64_t width, auto visit) {
-    for (int64_t start = 0; start < length; start += width) visit(std::min(start, length - width));
+    for (int64_t start = 0; start < length - width; start += width) visit(start);
+    visit(length - width);
   }
 
   static void transpose_squares(Plane to, Plane from, int64_t columns, int64_t rows) {
@@ -108,6 +133,12 @@ class Mover {
                          std::make_integer_sequence<int, kLanes>{});
       });
     });
+  }
+
+  static void prefetch(const char* first, int64_t gap, int64_t runs, int64_t length) {
+    for (; runs > 0; --runs, first += gap) {
+      for (int64_t b = 0; b < length * kSize; b += 64) __builtin_prefetch(first + b, 0, 2);
+    }
   }
 
   // Long strides are often multiples of 4 KiB, whose lines evict each other. Going through a
@@ -123,6 +154,10 @@ class Mover {
       height = piece(rows - top);
       for (int64_t left = 0, width; left < columns; left += width) {
         width = piece(columns - left);
+        if (left + 2 * kSide <= columns) {  // the hardware follows neither side's jumps
+          prefetch(at(from, left + kSide, top).data, from.step, kSide, height);
+          prefetch(at(to, left + kSide, top).data, to.pitch, height, kSide);
+        }
         if (std::abs(to.pitch) <= buffer.pitch) {
           transpose_squares(at(to, left, top), at(from, left, top), width, height);
         } else {
@@ -138,7 +173,7 @@ class Mover {
 
 void add_movers(KernelLibrary& library) {
   const auto add = [&]<class T>(T) {
-    library.movers[sizeof(T)] = {Mover<T>::copy, Mover<T>::take};
+    library.movers[sizeof(T)] = {Mover<T>::fill, Mover<T>::copy, Mover<T>::take};
   };
   add(uint8_t{}), add(uint16_t{}), add(uint32_t{}), add(uint64_t{});
 }
