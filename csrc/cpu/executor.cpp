@@ -48,8 +48,17 @@ int64_t piece_of(const Row& row, const Pass& pass) {
 // The hardware cannot guess where the next tensor lies.
 void prefetch_start(const Plan& plan, const Row& row) {
   for (size_t port = 0; port < row.program->ports.size(); ++port) {
-    for (int line = 0; line < 4; ++line) __builtin_prefetch(plan.data[row.data + port] + 64 * line);
+    for (int line = 0; line < (row.numel > 64 ? 8 : 4); ++line) __builtin_prefetch(plan.data[row.data + port] + 64 * line);
   }
+}
+
+// What comes after element `end` of the first row, if it is dense and of the same program.
+TileRunner::Stretch following(const Plan& plan, std::span<const Row> rows, int64_t end) {
+  const bool goes_on = end < rows[0].numel;
+  if (!goes_on && (rows.size() < 2 || rows[1].program != rows[0].program)) return {};
+  const Row& row = rows[goes_on ? 0 : 1];
+  if (row.layout >= 0) return {};
+  return {&plan.data[row.data], goes_on ? end : 0, row.numel};
 }
 
 int run_pass(Plan& plan, std::span<const Row> rows, int passes_left) {
@@ -89,8 +98,9 @@ int run_pass(Plan& plan, std::span<const Row> rows, int passes_left) {
       if (j + 2 < rows.size()) prefetch_start(plan, rows[j + 2]);
       runner.bind(*row.program, *pass, plan.cells.data() + row.cells);
       for (int64_t p = first; p < last; p += step) {
-        runner.run(&plan.data[row.data], layout, p * piece, std::min((p + step) * piece, row.numel),
-                   partials.data() + first_partial + p * reductions);
+        const int64_t end = std::min((p + step) * piece, row.numel);
+        if (pass->code.size() > 1) runner.expect(following(plan, rows.subspan(j), end));
+        runner.run(&plan.data[row.data], layout, p * piece, end, partials.data() + first_partial + p * reductions);
       }
     });
   });

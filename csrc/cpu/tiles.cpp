@@ -11,7 +11,7 @@
 namespace foreach {
 namespace {
 
-constexpr int64_t kLine = sizeof(Cell);
+constexpr int64_t kLine = sizeof(Cell), kTilesAhead = 3;
 
 // Memory that a thread keeps between calls. Its size depends on programs, never on tensors.
 char* scratch(size_t bytes) {
@@ -73,23 +73,28 @@ void TileRunner::run(char* const* data, const Layout* layout, int64_t begin, int
 
 void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
   const Pass& pass = *pass_;
-  const int64_t instructions = pass.code.size();
-  const int64_t tile = pass.tile;
+  const int64_t instructions = pass.code.size(), tile = pass.tile;
   for (int64_t at = begin; at < end; at += tile) {
     const Span span{at, std::min(tile, end - at)};
     for (const Pass::Access& access : pass.accesses) {
       slots_[access.port] = data[access.port] + at * access.size;
     }
-    // Memory would idle while later instructions work in L1, so each asks for its share of the
-    // tile after next. A lone instruction is a plain stream, which the hardware follows unaided.
-    const bool looks_ahead = instructions > 1 && at + 2 * tile < end;
+    if (instructions == 1) {  // a plain stream, which the hardware follows unaided
+      pass.code[0].kernel(pass.code[0], slots_, span);
+      continue;
+    }
+    // Memory would idle while later instructions work in L1. So each asks for its share of a tile
+    // that is still to come, in this stretch or the next, to be brought as far as L2.
+    const bool is_here = at + kTilesAhead * tile < end;
+    const Stretch later = is_here ? Stretch{data, 0, end} : next_;
+    const int64_t first = later.begin + at + kTilesAhead * tile - (is_here ? 0 : end);
+    const int64_t count = std::min(tile, later.end - first);
     const Pass::Access* ahead = pass.accesses.data();
     int64_t due = 0;
     for (const Instruction& ins : pass.code) {
-      for (due += looks_ahead ? pass.accesses.size() : 0; due > 0; due -= instructions, ++ahead) {
-        const int64_t bytes = tile * ahead->size;
-        const char* from = slots_[ahead->port] + 2 * bytes;
-        for (int64_t b = 0; b < bytes; b += kLine) __builtin_prefetch(from + b);
+      for (due += count > 0 ? pass.accesses.size() : 0; due > 0; due -= instructions, ++ahead) {
+        const char* from = later.data[ahead->port] + first * ahead->size;
+        for (int64_t b = 0; b < count * ahead->size; b += kLine) __builtin_prefetch(from + b, 0, 2);
       }
       ins.kernel(ins, slots_, span);
     }

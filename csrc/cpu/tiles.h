@@ -15,7 +15,7 @@ inline constexpr int64_t kChunk = 2048;
 inline int tile_for(const Pass& pass) {
   constexpr int kCacheBytes = 16 << 10;
   int bytes = pass.buffers * pass.widest, tile = kChunk;
-  for (const Pass::Access& access : pass.accesses) bytes += 3 * access.size;  // two are prefetched
+  for (const Pass::Access& access : pass.accesses) bytes += 3 * access.size;  // with its neighbours
   while (pass.code.size() > 1 && tile > kTile && tile * bytes > kCacheBytes) tile /= 2;
   return tile;
 }
@@ -28,6 +28,15 @@ class TileRunner {
   // `data` holds the address of each port's first element. A null `layout` means dense.
   void run(char* const* data, const Layout* layout, int64_t begin, int64_t end, Partial* partials);
 
+  // Elements of dense ports.
+  struct Stretch {
+    char* const* data = nullptr;
+    int64_t begin = 0, end = 0;
+  };
+
+  // Says what follows the next `run`, with the same pass, so that it can be prefetched.
+  void expect(Stretch next) { next_ = next; }
+
  private:
   void run_dense(char* const* data, int64_t begin, int64_t end);
   void copy(char* const* data, const Layout& layout, Span span) const;
@@ -38,6 +47,7 @@ class TileRunner {
   const Program* program_ = nullptr;
   const Pass* pass_ = nullptr;
   const Word* cells_ = nullptr;
+  Stretch next_;
   char** slots_ = nullptr;
   char* port_buffers_ = nullptr;
   int64_t buffer_bytes_ = 0;

@@ -124,7 +124,7 @@ std::optional<std::vector<at::TensorBase>> RoutineCall::run() && {
   if (fits_) routine->function(*this);
   if (!fits_) return std::nullopt;
   for (c10::TensorImpl* out : outs_) out->bump_version();
-  if (active_report) active_report->push_back({std::string(name_), threads_, std::move(paths_)});
+  if (active_report && worth_reporting_) active_report->push_back({std::string(name_), threads_, std::move(paths_)});
   return std::move(results_);
 }
 
@@ -151,6 +151,7 @@ bool RoutineCall::takes(int list, size_t entry, size_t result) {
 
 void RoutineCall::decline(size_t result, const char* reason) {
   refuse_outs();
+  worth_reporting_ = true;
   results_[result].reset();
   paths_[result] = {"pytorch", reason};
 }
@@ -201,6 +202,7 @@ const void* RoutineCall::constant(const c10::Scalar& value, DType dtype) {
 void RoutineCall::execute(c10::function_ref<int()> work) {
   fits_ &= !watch_.suspicious();
   if (!fits_) return;
+  worth_reporting_ = true;
   const auto all = [&] { threads_ = std::max({before.run(), work(), after.run()}); };
   elements_ < kElementsWorthUnlocking ? all() : Host::instance->unlocked(all);
 }

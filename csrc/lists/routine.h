@@ -93,6 +93,7 @@ class RoutineCall {
   Tensors outs_, subclasses_;
   StorageWatch watch_;
   bool fits_ = true;
+  bool worth_reporting_ = false;  // it did more than allocate
   std::vector<at::TensorBase> results_, temporaries_;
   std::vector<CallReport::Entry> paths_;
   int64_t elements_ = 0;

@@ -25,6 +25,9 @@ struct Tile {
     V a = splat<V>(start), b = a, c = a, d = a;
     int64_t i = first;
     for (; i + 4 * kLanes <= last; i += 4 * kLanes) {
+      for (int line = 0; line < 4 * simd::kBytes; line += 64) {
+        __builtin_prefetch(reinterpret_cast<const char*>(x + i) + 2048 + line);  // past page ends too
+      }
       a = step(a, i), b = step(b, i + kLanes);
       c = step(c, i + 2 * kLanes), d = step(d, i + 3 * kLanes);
     }

@@ -97,7 +97,10 @@ void schedule(std::vector<Step> steps, std::vector<Store> stores, const Program&
   place_stores(steps, stores);
   for (const Step& step : steps)
     pass.cost += step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
-  if (std::optional<Step> whole = as_one_kernel(steps)) steps = {*whole};
+  if (std::optional<Step> whole = as_one_kernel(steps)) {
+    steps = {*whole};
+    pass.cost = (pass.cost + 3) / 4;  // its values stay in registers, or it is a table
+  }
   list_operands(steps, pass);
   if (steps.size() == 1 && steps[0].in[0].kind == Kind::Port) {
     const int type = index_of(steps[0].out.dtype);

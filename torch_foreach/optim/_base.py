@@ -12,6 +12,7 @@ from .._averaging import EMA
 from .._clip import check_bound
 from .._native import native
 from .._private_torch import is_step_observed, mark_as_wrapped, set_grad_enabled, version_of
+from .._routines.creation import empty_like
 from ._checkpoint import keeping_precision
 from ._update import Batch, Rule, describe, merged
 
@@ -110,7 +111,10 @@ class FusedOptimizer(Optimizer):
         if key in self.scalar_state:
             wide = torch.get_default_dtype() == torch.float64
             return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
-        return torch.zeros_like(param, dtype=None if param.is_complex() else self.state_dtype)
+        dtype = None if param.is_complex() else self.state_dtype
+        if torch.compiler.is_dynamo_compiling() or type(param) not in (Tensor, torch.nn.Parameter):
+            return torch.zeros_like(param, dtype=dtype)
+        return empty_like([param], dtype=dtype)[0].zero_()  # ours asks for huge pages
 
     def options(self, group: Group) -> Group:
         """The rule's keyword arguments. It is asked in every step, as schedulers edit groups."""
