@@ -183,6 +183,6 @@ RULES |= dict.fromkeys(("floor_divide", "div_floor", "div_trunc"), lambda g, *_:
 
 # Conversions pass the gradient through, as in PyTorch.
 RULES |= dict.fromkeys(
-    ("identity", "to", "widen", "as", "like", "assign", "dither", "round_stochastic"),
+    ("to", "widen", "as", "like", "assign", "dither", "round_stochastic"),
     lambda g, *_: (g,),
 )

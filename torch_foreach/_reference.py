@@ -150,7 +150,6 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "gelu_dx_tanh": lambda x: _gated_dx(_cubic(x, 0.044715), _cubic(x, 3 * 0.044715)),
     "gelu_dx_sigmoid": lambda x: _gated_dx(1.702 * x, 1.702 * x),
     "erf_dx": lambda x: torch.exp(-_floating(x).square()) * (2 / math.sqrt(math.pi)),
-    "identity": torch.clone,
     "polygamma": lambda x, order: torch.polygamma(int(order), x),
     "spacing": _spacing,
     "round_stochastic": _round_stochastic,

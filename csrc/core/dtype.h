@@ -30,10 +30,8 @@ constexpr int index_of(DType type) { return static_cast<int>(type); }
 constexpr bool is_compute(DType type) { return index_of(type) < kComputeTypes; }
 constexpr bool is_floating(DType type) { return type <= DType::F64 || type >= DType::F16; }
 
-constexpr int size_of(DType type) {
-  constexpr int sizes[kDTypes] = {4, 8, 4, 8, 1, 1, 1, 2, 2, 4, 2, 2, 1, 1};
-  return sizes[index_of(type)];
-}
+inline constexpr int kSizes[kDTypes] = {4, 8, 4, 8, 1, 1, 1, 2, 2, 4, 2, 2, 1, 1};
+constexpr int size_of(DType type) { return kSizes[index_of(type)]; }
 
 // The widest compute type of the same kind.
 constexpr DType wide_type(DType type) { return is_floating(type) ? DType::F64 : DType::I64; }

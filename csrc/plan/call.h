@@ -54,9 +54,9 @@ inline at::TensorBase own(c10::TensorImpl* tensor) {
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
 }
 
-inline void prefetch_fields(const c10::TensorImpl* tensor) {
-  for (size_t at = 0; at < sizeof(c10::TensorImpl); at += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(tensor) + at);
+inline void prefetch_fields(const auto* object) {
+  for (size_t at = 0; at < sizeof(*object); at += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(object) + at);
   }
 }
 

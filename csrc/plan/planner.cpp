@@ -33,6 +33,13 @@ bool mixes_types(c10::ArrayRef<c10::Scalar> numbers) {
   });
 }
 
+// A long list's tensors are not in the cache, and each is a chain of dependent misses.
+constexpr size_t kAhead = 4;
+void prefetch(c10::TensorImpl* const* tensors) {
+  prefetch_fields(tensors[2 * kAhead]);
+  prefetch_fields(tensors[kAhead]->unsafe_storage().unsafeGetStorageImpl());
+}
+
 class Planner {
  public:
   explicit Planner(const Call& call)
@@ -87,14 +94,10 @@ class Planner {
 
   // Whether the entry is like the one before in all that decides its program. It usually is.
   bool has_known_types() {
-    constexpr size_t kAhead = 4;
     const bool looks_ahead = entry_ + 2 * kAhead < call_.entries;
     bool known = program_ && !vary_;
     for (List& list : lists_) {
-      if (looks_ahead) {  // a long list's tensors are not in the cache, and each is a chain of misses
-        prefetch_fields(list.tensors[entry_ + 2 * kAhead]);
-        __builtin_prefetch(list.tensors[entry_ + kAhead]->unsafe_storage().unsafeGetStorageImpl());
-      }
+      if (looks_ahead) prefetch(list.tensors + entry_);
       const c10::TensorImpl& tensor = *list.tensors[entry_];
       const List now{list.tensors, tensor.key_set(), tensor.dtype(), is_plain(tensor) && tensor.dim() == 0};
       if (now.keys == list.keys && now.dtype == list.dtype && now.zero_dim == list.zero_dim) continue;
@@ -108,6 +111,7 @@ class Planner {
   void prepare_destinations(int argument) {
     const auto& tensors = call_.arguments[argument].tensors;
     for (size_t entry = 0; entry < tensors.size(); ++entry) {
+      if (entry + 2 * kAhead < tensors.size()) prefetch(tensors.data() + entry);
       const c10::TensorImpl& tensor = *tensors[entry];
       const bool plain = is_plain(tensor);
       if (!tensor.version_counter().enabled() && !c10::InferenceMode::is_enabled()) {

@@ -50,7 +50,11 @@ class Run {
       fail(graph_.name, "ZeroDivisionError: entry ", error.entry, " divides an integer by zero");
     }
     for (int argument : graph_.written) {
-      for (const Row& row : rows) call_.arguments[argument].tensors[row.entry]->bump_version();
+      const auto& tensors = call_.arguments[argument].tensors;
+      for (size_t r = 0; r < rows.size(); ++r) {
+        if (r + 8 < rows.size()) __builtin_prefetch(&tensors[rows[r + 8].entry]->version_counter());
+        tensors[rows[r].entry]->bump_version();
+      }
     }
   }
 

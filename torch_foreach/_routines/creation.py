@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._api import FUNCTIONS
-from .._arguments import integers, keyed, tensor_lists
+from .._arguments import keyed, tensor_lists
 from .._library import define_composite, write_out
 from .._native import native
 
@@ -151,7 +151,9 @@ def eye(
 ) -> Any:
     """An identity matrix for each size, which is a number or a pair of rows and columns."""
     keys, sizes = _shapes(sizes)
-    pairs = [(n, n) if type(n) is int else (integers("eye", "sizes", n) * 2)[:2] for n in sizes]
+    pairs = [tuple(n) if isinstance(n, (tuple, list)) else (n, n) for n in sizes]
+    if not all([len(pair) == 2 for pair in pairs]):
+        raise TypeError("foreach.eye: each of sizes must be a number or a pair")
     made = None
     if _is_direct(dtype, device):
         options = list(chain(*pairs)), dtype or torch.get_default_dtype()

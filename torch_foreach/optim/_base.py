@@ -19,6 +19,7 @@ from ._update import Batch, Rule, describe, merged
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
+_PLAIN = frozenset((float, int, bool, type(None)))  # far quicker to rule out than `isinstance`
 _OWN_ATTRIBUTES = (
     "max_grad_norm",
     "skip_nonfinite",
@@ -207,7 +208,7 @@ class FusedOptimizer(Optimizer):
             lists, first = self._collect(group, keys, added)
         params, grads, *state = lists
         for key, value in options.items():
-            if isinstance(value, Tensor) and value.dim():
+            if type(value) not in _PLAIN and isinstance(value, Tensor) and value.dim():
                 options[key] = value.reshape(())
         options.update(zip(keys, state, strict=True))
         if "first" in rule.keywords:

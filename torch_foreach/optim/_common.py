@@ -12,7 +12,7 @@ Counter = Any  # scalar state: a 0-d tensor, which PyTorch also takes where it a
 
 def is_off(value: Scalar) -> bool:
     """A tensor counts as on, whatever its value, as it may have a gradient or change in place."""
-    return not isinstance(value, Tensor) and value == 0
+    return (type(value) is float or not isinstance(value, Tensor)) and value == 0
 
 
 class BuiltIn(FusedOptimizer):
