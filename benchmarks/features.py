@@ -170,10 +170,16 @@ def fuse_fixed_cost(_: str) -> Measured:
 
 def import_time(_: str) -> Measured:
     code = (
-        "import time, torch; start = time.perf_counter(); import torch_foreach; "
+        "import gc, time, torch; gc.collect(); start = time.perf_counter(); import torch_foreach; "
         "print(time.perf_counter() - start)"
     )
-    return {OURS: statistics.median(in_a_new_process(code) for _ in range(3)), BUDGET: 0.15}, {}
+    # With bytecode cached, as in any installed package. The first run writes it.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, PYTHONPYCACHEPREFIX=folder, PYTHONDONTWRITEBYTECODE=""),
+    ):
+        seconds = [in_a_new_process(code) for _ in range(4)][1:]
+    return {OURS: statistics.median(seconds), BUDGET: 0.15}, {}
 
 
 def long_lists(_: str, make: Callable[[list[Tensor]], Callable[[], object]]) -> Measured:

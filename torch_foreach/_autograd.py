@@ -15,6 +15,7 @@ from ._explain import note_handover
 from ._function import apply
 from ._graph import Graph, as_returning
 from ._loop import ORIGINALS, loop, with_scalars_read
+from ._native import native
 from ._private_torch import in_forward_mode, in_func_transform, in_functionalize, memory_of, root_of
 from ._route import Outputs
 
@@ -70,7 +71,7 @@ def _obstacle(graph: Graph, forms: str, values: list[Any]) -> str | None:
     """Why the derivative table does not hold for this call, if it does not."""
     if in_functionalize():
         return "torch.func.functionalize"
-    for form, value in zip(forms, values, strict=True):
+    for form, value in () if native.are_plain(*values) else zip(forms, values, strict=True):
         for x in value if form in "LM" else [value]:
             if isinstance(x, complex) or (
                 form not in "NM" and (x.is_complex() or x.layout != torch.strided or x.is_nested)

@@ -72,7 +72,7 @@ struct Reducer {
 
 struct OpKernels {
   Kernel elementwise[kComputeTypes] = {};
-  Kernel bfloat16 = nullptr;  // reads and writes bfloat16 directly; its scalars are float32
+  Kernel bfloat16 = nullptr;  // the float32 kernel or `accumulate`, on tiles of bfloat16
   Reducer reducer[kComputeTypes] = {};
 };
 

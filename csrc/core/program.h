@@ -49,7 +49,7 @@ struct Pass {
   std::vector<Reduction> reductions;
   int buffers = 0;
   bool copies = false;  // its one instruction moves a port to another of the same dtype
-  int tile = 0;  // how many elements each instruction takes at a time
+  int tile = 0;         // how many elements each instruction takes at a time
   int widest = 1;       // the largest element size in any slot
   int cost = 0;         // for each element, in the unit of kRowCost
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/prefetch.h"
 #include "cpu/scalars.h"
 #include "cpu/split.h"
 #include "cpu/tiles.h"
@@ -48,7 +49,7 @@ int64_t piece_of(const Row& row, const Pass& pass) {
 // The hardware cannot guess where the next tensor lies.
 void prefetch_start(const Plan& plan, const Row& row) {
   for (size_t port = 0; port < row.program->ports.size(); ++port) {
-    for (int line = 0; line < (row.numel > 64 ? 8 : 4); ++line) __builtin_prefetch(plan.data[row.data + port] + 64 * line);
+    prefetch(plan.data[row.data + port], std::min<int64_t>(row.numel * 4, 512));
   }
 }
 
@@ -100,7 +101,8 @@ int run_pass(Plan& plan, std::span<const Row> rows, int passes_left) {
       for (int64_t p = first; p < last; p += step) {
         const int64_t end = std::min((p + step) * piece, row.numel);
         if (pass->code.size() > 1) runner.expect(following(plan, rows.subspan(j), end));
-        runner.run(&plan.data[row.data], layout, p * piece, end, partials.data() + first_partial + p * reductions);
+        runner.run(&plan.data[row.data], layout, p * piece, end,
+                   partials.data() + first_partial + p * reductions);
       }
     });
   });

@@ -24,8 +24,9 @@ Split::Position Split::start(int share, int shares) const {
 }
 
 int Split::run(c10::function_ref<void(Position, Position)> work) const {
-  const int shares =
-      shareable_ < 2 * kThreadWork ? 1 : std::min<int64_t>(shareable_ / kThreadWork, at::get_num_threads());
+  const int shares = shareable_ < 2 * kThreadWork
+                         ? 1
+                         : std::min<int64_t>(shareable_ / kThreadWork, at::get_num_threads());
   if (shares == 1) {
     work({0, 0}, {jobs_.size(), 0});
     return 1;

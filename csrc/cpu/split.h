@@ -12,7 +12,7 @@ namespace foreach {
 
 // Costs are in sixteenths of a nanosecond, roughly.
 inline constexpr int64_t kRowCost = 400;         // of starting on an entry
-inline constexpr int64_t kHandOverCost = 2000;  // of moving its row to another core's cache
+inline constexpr int64_t kHandOverCost = 2000;   // of moving its row to another core's cache
 inline constexpr int64_t kStridedCost = 8;       // of gathering an element
 inline constexpr int64_t kThreadWork = 100'000;  // the least that pays for waking a thread
 

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "core/prefetch.h"
 #include "cpu/library.h"
 #include "cpu/strided.h"
 
@@ -21,7 +22,8 @@ char* scratch(size_t bytes) {
 }
 
 void splat(Word word, int size, char* cell) {
-  for (int bits = 8 * size; bits < 64; bits *= 2) word = (word & ((Word{1} << bits) - 1)) | word << bits;
+  for (int bits = 8 * size; bits < 64; bits *= 2)
+    word = (word & ((Word{1} << bits) - 1)) | word << bits;
   std::fill_n(reinterpret_cast<Word*>(cell), kCellBytes / sizeof(Word), word);
 }
 
@@ -73,7 +75,9 @@ void TileRunner::run(char* const* data, const Layout* layout, int64_t begin, int
 
 void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
   const Pass& pass = *pass_;
-  const int64_t instructions = pass.code.size(), tile = pass.tile;
+  const int64_t instructions = pass.code.size();
+  // A lone instruction needs no buffer, so its tiles can be longer. Noise needs them aligned.
+  const int64_t tile = instructions == 1 && !program_->draws ? 16 * kChunk : pass.tile;
   for (int64_t at = begin; at < end; at += tile) {
     const Span span{at, std::min(tile, end - at)};
     for (const Pass::Access& access : pass.accesses) {
@@ -93,8 +97,7 @@ void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
     int64_t due = 0;
     for (const Instruction& ins : pass.code) {
       for (due += count > 0 ? pass.accesses.size() : 0; due > 0; due -= instructions, ++ahead) {
-        const char* from = later.data[ahead->port] + first * ahead->size;
-        for (int64_t b = 0; b < count * ahead->size; b += kLine) __builtin_prefetch(from + b, 0, 2);
+        prefetch<kL2>(later.data[ahead->port] + first * ahead->size, count * ahead->size);
       }
       ins.kernel(ins, slots_, span);
     }

@@ -124,7 +124,8 @@ std::optional<std::vector<at::TensorBase>> RoutineCall::run() && {
   if (fits_) routine->function(*this);
   if (!fits_) return std::nullopt;
   for (c10::TensorImpl* out : outs_) out->bump_version();
-  if (active_report && worth_reporting_) active_report->push_back({std::string(name_), threads_, std::move(paths_)});
+  if (active_report && worth_reporting_)
+    active_report->push_back({std::string(name_), threads_, std::move(paths_)});
   return std::move(results_);
 }
 

@@ -34,9 +34,13 @@ Twofold<V> decay_twofold(V x) {
     const V r = mul_add(n, splat<V>(-kLn2Low), mul_add(n, splat<V>(-kLn2High), x));
     const V taylor = polynomial(r, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2);
     const V rise = mul_add(r * r, taylor, r), high = rise + 1;
+#if defined(__AVX512F__)
+    return {_mm512_scalef_ps(high, n), _mm512_scalef_ps(1 - high + rise, n)};
+#else
     // 2 ** n comes in two factors, so that subnormal results are rounded just once.
     const V power = std::bit_cast<V>((simd::bits(shifted) + 127 + 64) << 23);
     return {high * power * 0x1p-64f, (1 - high + rise) * (power * 0x1p-64f)};
+#endif
   } else {
     return {sleef_exp(x), V{}};
   }

@@ -4,20 +4,29 @@
 #include <algorithm>
 #include <functional>
 
+#include "core/prefetch.h"
 #include "ops/arithmetic.h"
+#include "ops/formats.h"
 
 namespace foreach::ops {
 
-// One tile of a reducer's operands.
-template <class T>
+// One tile of a reducer's operands, which are stored as S: that is T, or bfloat16 for float.
+template <class T, class S>
 struct Tile {
   using V = simd::Vec<T>;
 
-  const T* x;
-  const T* y;
+  const S* x;
+  const S* y;
   Span span;
 
-  V at(int64_t i) const { return simd::load<V>(x + i); }
+  static V widened(const S* from) {
+    if constexpr (std::is_same_v<S, T>) {
+      return simd::load<V>(from);
+    } else {
+      return std::bit_cast<V>(simd::load_halves(from) << 16);
+    }
+  }
+  V at(int64_t i) const { return widened(x + i); }
 
   // Folds elements [first, last) lane by lane. `step(total, i)` takes in the vector at element i.
   V fold(int64_t first, int64_t last, T start, auto step, auto join) const {
@@ -25,9 +34,8 @@ struct Tile {
     V a = splat<V>(start), b = a, c = a, d = a;
     int64_t i = first;
     for (; i + 4 * kLanes <= last; i += 4 * kLanes) {
-      for (int line = 0; line < 4 * simd::kBytes; line += 64) {
-        __builtin_prefetch(reinterpret_cast<const char*>(x + i) + 2048 + line);  // past page ends too
-      }
+      prefetch<kL2>(x + i + 4096 / sizeof(S),
+                    4 * kLanes * sizeof(S));  // the hardware stops at a page
       a = step(a, i), b = step(b, i + kLanes);
       c = step(c, i + 2 * kLanes), d = step(d, i + 3 * kLanes);
     }
@@ -93,8 +101,8 @@ Partial holding(auto value) {
 // A reducer whose Partial is one value: `join` over `term` of each element, from `start<T>`.
 template <class Derived, auto& term, auto& join>
 struct Fold {
-  template <class T>
-  static Partial tile(const Tile<T>& tile, double) {
+  template <class T, class S>
+  static Partial tile(const Tile<T, S>& tile, double) {
     return holding<T>(tile.reduce(Derived::template start<T>, term, join));
   }
   template <class T>
@@ -135,8 +143,8 @@ FOLD(AllBits, identity, kAnd, -1);
 FOLD(AnyBits, identity, kOr, 0);
 
 struct Sum : Added {
-  template <class T>
-  static Partial tile(const Tile<T>& tile, double) {
+  template <class T, class S>
+  static Partial tile(const Tile<T, S>& tile, double) {
     auto total = tile.sum_of(identity);
     if constexpr (std::is_same_v<T, float>) {
       // The float32 lanes may overflow where the total does not.
@@ -154,16 +162,16 @@ struct Mean : Sum {
 };
 
 struct Dot : Added {
-  template <class T, class V = simd::Vec<T>>
-  static Partial tile(const Tile<T>& tile, double) {
+  template <class T, class S, class V = simd::Vec<T>>
+  static Partial tile(const Tile<T, S>& tile, double) {
     return holding<T>(tile.sum(
-        [&](V total, int64_t i) { return mul_add(tile.at(i), simd::load<V>(tile.y + i), total); }));
+        [&](V total, int64_t i) { return mul_add(tile.at(i), tile.widened(tile.y + i), total); }));
   }
 };
 
 struct PowerSum : Added {
-  template <class T, class V = simd::Vec<T>>
-  static Partial tile(const Tile<T>& tile, double power) {
+  template <class T, class S, class V = simd::Vec<T>>
+  static Partial tile(const Tile<T, S>& tile, double power) {
     if (power == 1) return {tile.sum_of(abs)};
     if (power == 2) return {tile.sum_of_squares()};
     return {tile.sum_of([&](V x) { return pow(abs(x), splat<V>(power)); })};
@@ -172,10 +180,10 @@ struct PowerSum : Added {
 
 // `value` is the sum of squared deviations from the mean, which is in `extra`.
 struct Variance {
-  template <class T>
-  static Partial tile(const Tile<T>& tile, double) {
+  template <class T, class S>
+  static Partial tile(const Tile<T, S>& tile, double) {
     // Deviations from the first element are exact where the values lie close together.
-    const T first = tile.x[0];
+    const T first = tile.at(0)[0];
     const T shift = tile.sum_of([&](auto x) { return x - first; }) / tile.span.count;
     return {tile.sum_of([&](auto x) { return square(x - first - shift); }), first + shift};
   }
@@ -198,14 +206,14 @@ struct IndexOf {
   template <class T>
   using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
 
-  template <class T, class V = simd::Vec<T>>
-  static Partial tile(const Tile<T>& tile, double) {
+  template <class T, class S, class V = simd::Vec<T>>
+  static Partial tile(const Tile<T, S>& tile, double) {
     const Partial extreme = Extreme::tile(tile, 0);
     const T best = held<T>(extreme);
     int64_t i = 0;
     const auto is_best = [&](auto x) { return (x == best) | (x != x); };
     while (!simd::any(is_best(tile.at(i)))) i += simd::kLanes<V>;
-    while (!is_best(tile.x[i])) ++i;
+    while (!is_best(formats::convert<T>(tile.x[i]))) ++i;
     return {std::bit_cast<double>(Wide<T>{best}), 0, tile.span.start + i};
   }
   template <class T>
@@ -227,8 +235,8 @@ struct IndexOf {
 // The sum of powers is value * extra ** p. `extra` is 1 unless the plain sum would leave the
 // range of the compute type; then it is the tile's dominant magnitude.
 struct Norm {
-  template <class T, class V = simd::Vec<T>>
-  static Partial tile(const Tile<T>& tile, double p) {
+  template <class T, class S, class V = simd::Vec<T>>
+  static Partial tile(const Tile<T, S>& tile, double p) {
     if (p == 0) return {tile.sum_of(truth), 1};
     if (p == 1 || p == 2) {
       constexpr double kMargin = 0x1p40;  // for terms lost to underflow, and for later sums

@@ -214,6 +214,18 @@ V round(V v) {
   }
 }
 
+// As many 16-bit integers as a vector has 32-bit lanes.
+inline U32 load_halves(const void* from) {
+#if defined(__AVX512F__)
+  return (U32)_mm512_maskz_cvtepu16_epi32(-1,
+                                          load<__m256i>(from));  // GCC 12 warns of the plain one
+#elif defined(__AVX2__)
+  return (U32)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#else
+  return __builtin_convertvector(load<Vec<uint16_t, kBytes / 2>>(from), U32);
+#endif
+}
+
 struct Halves {
   Vec<float, kBytes / 2> of[2];
 };

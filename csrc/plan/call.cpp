@@ -74,7 +74,9 @@ bool needs_autograd(std::span<c10::TensorImpl* const> tensors) {
   const bool backward = c10::GradMode::is_enabled();
   const bool forward = torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
   if (!backward && !forward) return false;
-  for (c10::TensorImpl* tensor : tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (i + 16 < tensors.size()) prefetch(tensors[i + 16]);
+    c10::TensorImpl* tensor = tensors[i];
     if (!tensor->autograd_meta()) continue;
     if (backward && tensor->requires_grad()) return true;
     if (forward && at::Tensor(own(tensor))._fw_grad(0).defined()) return true;

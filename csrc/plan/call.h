@@ -6,6 +6,7 @@
 
 #include <span>
 
+#include "core/prefetch.h"
 #include "plan/graph.h"
 
 namespace foreach {
@@ -54,11 +55,7 @@ inline at::TensorBase own(c10::TensorImpl* tensor) {
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
 }
 
-inline void prefetch_fields(const auto* object) {
-  for (size_t at = 0; at < sizeof(*object); at += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(object) + at);
-  }
-}
+inline void prefetch_fields(const auto* object) { prefetch(object, sizeof(*object)); }
 
 // Checks the forms and lengths of the arguments, and counts the entries.
 void check_arguments(Call& call);

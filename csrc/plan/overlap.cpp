@@ -64,8 +64,7 @@ bool can_share(const Call& call, size_t entry, const Range& a, const Range& b) {
 
 }  // namespace
 
-StorageWatch::StorageWatch(size_t writes)
-    : table_(std::bit_ceil(4 * writes + 2)), shift_(std::countl_zero(table_.size()) + 1) {}
+StorageWatch::StorageWatch(size_t writes) : table_(std::bit_ceil(4 * writes + 2)) {}
 
 std::vector<Sharing> find_sharing(const Call& call, const Plan& plan) {
   std::vector<Range> ranges = ranges_of(call, plan);

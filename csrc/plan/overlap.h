@@ -21,7 +21,9 @@ class StorageWatch {
   const c10::StorageImpl** find(const c10::StorageImpl& storage) {
     // A storage that cannot be resized borrows its memory (NumPy, DLPack), maybe from another.
     suspicious_ |= !storage.resizable();
-    size_t at = reinterpret_cast<uintptr_t>(&storage) * 0x9e3779b97f4a7c15 >> shift_;
+    // Neighbours in the heap stay neighbours here, so a long list's table is read in order.
+    const auto address = reinterpret_cast<uintptr_t>(&storage);
+    size_t at = (address / 64 + ((address >> 16) * 0x9e3779b97f4a7c15 >> 32)) & (table_.size() - 1);
     for (; table_[at]; at = (at + 1) & (table_.size() - 1)) {
       if (table_[at] != &storage) continue;
       suspicious_ = true;
@@ -31,7 +33,6 @@ class StorageWatch {
   }
 
   c10::SmallVector<const c10::StorageImpl*, 128> table_;
-  int shift_;
   bool suspicious_ = false;
 };
 

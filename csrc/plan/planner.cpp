@@ -34,8 +34,8 @@ bool mixes_types(c10::ArrayRef<c10::Scalar> numbers) {
 }
 
 // A long list's tensors are not in the cache, and each is a chain of dependent misses.
-constexpr size_t kAhead = 4;
-void prefetch(c10::TensorImpl* const* tensors) {
+constexpr size_t kAhead = 6;
+void look_ahead(c10::TensorImpl* const* tensors) {
   prefetch_fields(tensors[2 * kAhead]);
   prefetch_fields(tensors[kAhead]->unsafe_storage().unsafeGetStorageImpl());
 }
@@ -97,10 +97,12 @@ class Planner {
     const bool looks_ahead = entry_ + 2 * kAhead < call_.entries;
     bool known = program_ && !vary_;
     for (List& list : lists_) {
-      if (looks_ahead) prefetch(list.tensors + entry_);
+      if (looks_ahead) look_ahead(list.tensors + entry_);
       const c10::TensorImpl& tensor = *list.tensors[entry_];
-      const List now{list.tensors, tensor.key_set(), tensor.dtype(), is_plain(tensor) && tensor.dim() == 0};
-      if (now.keys == list.keys && now.dtype == list.dtype && now.zero_dim == list.zero_dim) continue;
+      const List now{list.tensors, tensor.key_set(), tensor.dtype(),
+                     is_plain(tensor) && tensor.dim() == 0};
+      if (now.keys == list.keys && now.dtype == list.dtype && now.zero_dim == list.zero_dim)
+        continue;
       list = now;
       known = false;
     }
@@ -111,7 +113,7 @@ class Planner {
   void prepare_destinations(int argument) {
     const auto& tensors = call_.arguments[argument].tensors;
     for (size_t entry = 0; entry < tensors.size(); ++entry) {
-      if (entry + 2 * kAhead < tensors.size()) prefetch(tensors.data() + entry);
+      if (entry + 2 * kAhead < tensors.size()) look_ahead(tensors.data() + entry);
       const c10::TensorImpl& tensor = *tensors[entry];
       const bool plain = is_plain(tensor);
       if (!tensor.version_counter().enabled() && !c10::InferenceMode::is_enabled()) {
@@ -223,7 +225,8 @@ class Planner {
     for (const ScalarPort& scalar : program_->scalar_inputs) {
       const Argument& argument = call_.arguments[scalar.port.index];
       const bool each = argument.form == Form::List || argument.form == Form::Numbers;
-      if (each || (argument.form != Form::Number && argument.tensors[0]->dim() > 0)) own_scalars_.push_back(scalar);
+      if (each || (argument.form != Form::Number && argument.tensors[0]->dim() > 0))
+        own_scalars_.push_back(scalar);
     }
   }
 
@@ -320,12 +323,14 @@ class Planner {
     const auto is_as_before = [&](const ScalarPort& scalar) {
       return read_scalar(scalar.port) == plan_.cells[last->cells + scalar.cell];
     };
-    row.repeats = last && last->program == &program && std::ranges::all_of(own_scalars_, is_as_before);
+    row.repeats =
+        last && last->program == &program && std::ranges::all_of(own_scalars_, is_as_before);
     if (!row.repeats) return read_cells(row);
     row.cells = last->cells;
     if (!program.reduces) return;
     row.cells = plan_.cells.size();  // a reduction's result needs a cell of its own
-    for (size_t c = 0; c < program.cells.size(); ++c) plan_.cells.push_back(plan_.cells[last->cells + c]);
+    for (size_t c = 0; c < program.cells.size(); ++c)
+      plan_.cells.push_back(plan_.cells[last->cells + c]);
   }
 
   [[gnu::noinline]] void read_cells(Row& row) {
@@ -340,9 +345,11 @@ class Planner {
       }
     }
     row.cells = plan_.cells.size();
-    if (program.reduces && row.cells == 0) plan_.cells.reserve(call_.entries * program.cells.size());
+    if (program.reduces && row.cells == 0)
+      plan_.cells.reserve(call_.entries * program.cells.size());
     plan_.cells.insert(plan_.cells.end(), program.cells.begin(), program.cells.end());
-    for (const auto& [port, cell] : program.scalar_inputs) plan_.cells[row.cells + cell] = read_scalar(port);
+    for (const auto& [port, cell] : program.scalar_inputs)
+      plan_.cells[row.cells + cell] = read_scalar(port);
   }
 
   [[gnu::noinline]] void resolve_sharing() {

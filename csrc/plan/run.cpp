@@ -52,7 +52,7 @@ class Run {
     for (int argument : graph_.written) {
       const auto& tensors = call_.arguments[argument].tensors;
       for (size_t r = 0; r < rows.size(); ++r) {
-        if (r + 8 < rows.size()) __builtin_prefetch(&tensors[rows[r + 8].entry]->version_counter());
+        if (r + 16 < rows.size()) prefetch(&tensors[rows[r + 16].entry]->version_counter());
         tensors[rows[r].entry]->bump_version();
       }
     }

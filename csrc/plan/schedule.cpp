@@ -99,7 +99,7 @@ void schedule(std::vector<Step> steps, std::vector<Store> stores, const Program&
     pass.cost += step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
   if (std::optional<Step> whole = as_one_kernel(steps)) {
     steps = {*whole};
-    pass.cost = (pass.cost + 3) / 4;  // its values stay in registers, or it is a table
+    pass.cost = (pass.cost + 3) / 4;  // its values stay in registers, or come from a table
   }
   list_operands(steps, pass);
   if (steps.size() == 1 && steps[0].in[0].kind == Kind::Port) {

@@ -10,8 +10,10 @@
 
 #include "dispatch/bind.h"
 #include "lists/routine.h"
+#include "plan/dtypes.h"
 #include "plan/planner.h"
 #include "plan/run.h"
+#include "plan/tensors.h"
 #include "python/entry.h"
 
 namespace foreach {
@@ -47,6 +49,7 @@ class Parser {
     argument.form = tensors ? Form::List : Form::Numbers;
     tensors ? argument.tensors.reserve(count) : argument.numbers.reserve(count);
     for (Py_ssize_t i = 0; i < count; ++i) {
+      if (i + 16 < count) prefetch(PyTuple_GET_ITEM(items, i + 16));
       PyObject* item = PyTuple_GET_ITEM(items, i);
       if (!(tensors ? add_tensor(item, argument) : add_number(item, argument))) return false;
     }
@@ -87,7 +90,6 @@ class Parser {
       if (!(tensor = any_tensor(object))) return false;
       if (has_torch_function(object)) subclasses_.push_back(tensor);
     }
-    prefetch_fields(tensor);
     argument.tensors.push_back(tensor);
     return true;
   }
@@ -191,7 +193,8 @@ py::object run_graph(PyArguments arguments) {
 }
 
 py::object run_traced(PyArguments arguments) {
-  TORCH_CHECK(arguments.size() == 3 && PyDict_Check(arguments[0]) && PyTuple_Check(arguments[1]) && PyDict_Check(arguments[2]));
+  TORCH_CHECK(arguments.size() == 3 && PyDict_Check(arguments[0]) && PyTuple_Check(arguments[1]) &&
+              PyDict_Check(arguments[2]));
   if (is_observed()) return not_implemented();
   const Py_ssize_t lists = PyTuple_GET_SIZE(arguments[1]);
   const py::tuple key(lists + 2 * PyDict_GET_SIZE(arguments[2]));
@@ -210,14 +213,17 @@ py::object run_traced(PyArguments arguments) {
   PyObject *name, *value;
   for (Py_ssize_t position = 0; PyDict_Next(arguments[2], &position, &name, &value);) {
     note(name);
-    if (!take(value, value == Py_None || PyBool_Check(value) || PyUnicode_Check(value) || is_dtype(value))) return not_implemented();
+    if (!take(value,
+              value == Py_None || PyBool_Check(value) || PyUnicode_Check(value) || is_dtype(value)))
+      return not_implemented();
   }
   const auto found = py::reinterpret_borrow<py::object>(PyDict_GetItem(arguments[0], key.ptr()));
   if (!found) return not_implemented();
   TORCH_CHECK(PyTuple_Check(found.ptr()));
   const PyArguments traced(PySequence_Fast_ITEMS(found.ptr()), PyTuple_GET_SIZE(found.ptr()));
   const Graph& graph = graph_in(traced);
-  return parser.add_all(traced.subspan(1)) ? to_result(graph, parser.run(graph)) : not_implemented();
+  return parser.add_all(traced.subspan(1)) ? to_result(graph, parser.run(graph))
+                                           : not_implemented();
 }
 
 py::object run_routine(PyArguments arguments) {
@@ -251,6 +257,18 @@ py::object run_routine(PyArguments arguments) {
   if (!results) return not_implemented();
   const bool complete = std::ranges::all_of(*results, &at::TensorBase::defined);
   return complete ? py::object(to_tuple(*results)) : py::list(to_tuple(*results));
+}
+
+py::object are_plain(PyArguments arguments) {
+  Parser parser;
+  const auto holds = [](const Argument& argument) {
+    return std::ranges::none_of(argument.numbers,
+                                [](const c10::Scalar& n) { return n.isComplex(); }) &&
+           std::ranges::all_of(argument.tensors, [](const c10::TensorImpl* tensor) {
+             return is_plain(*tensor) && native_dtype(tensor->dtype().toScalarType());
+           });
+  };
+  return py::bool_(parser.add_all(arguments) && std::ranges::all_of(parser.arguments(), holds));
 }
 
 py::object plan_graph(PyArguments arguments) {

@@ -27,6 +27,9 @@ py::object run_traced(PyArguments arguments);
 // not fit or, unless below autograd, if a mode or autograd must see the call.
 py::object run_routine(PyArguments arguments);
 
+// are_plain(*arguments), in calls.cpp: whether the kernels could read all of their values.
+py::object are_plain(PyArguments arguments);
+
 // plan(graph handle, *arguments), in calls.cpp. It makes every check and runs nothing. For each
 // pass of the first native entry it returns the bytes moved for an element, the kernels and the
 // buffers.

@@ -100,7 +100,9 @@ PyMODINIT_FUNC PyInit__C() {
                                   method<record>("record"),
                                   method<instruction_set_name>("instruction_set"),
                                   method<shares>("shares"),
-                                  method<run_routine>("routine"), method<run_traced>("run_traced"),
+                                  method<run_routine>("routine"),
+                                  method<are_plain>("are_plain"),
+                                  method<run_traced>("run_traced"),
                                   method<accelerate>("accelerate"),
                                   method<observed>("is_observed"),
                                   {}};

@@ -60,7 +60,8 @@ void look_up(const uint16_t* table, const char* in, char* out, int64_t count) {
   for (int64_t at = 0; at < count * 2; at += 8) {
     const auto codes = simd::load<uint64_t>(in + at);
     uint64_t results = 0;
-    for (int bit = 0; bit < 64; bit += 16) results |= uint64_t{table[uint16_t(codes >> bit)]} << bit;
+    for (int bit = 0; bit < 64; bit += 16)
+      results |= uint64_t{table[uint16_t(codes >> bit)]} << bit;
     simd::store(out + at, results);
   }
 }
@@ -110,7 +111,8 @@ struct Kernels {
   // on first use, by the float32 kernel, for a parameter of 1 if the op has one.
   static std::vector<uint16_t> tabulate() {
     std::vector<float> values(1 << 16);
-    for (size_t code = 0; code < values.size(); ++code) values[code] = formats::BFloat16{uint16_t(code)}.widen();
+    for (size_t code = 0; code < values.size(); ++code)
+      values[code] = formats::BFloat16{uint16_t(code)}.widen();
     F32 one = simd::splat<F32>(1);
     char* slots[] = {reinterpret_cast<char*>(values.data()), reinterpret_cast<char*>(&one)};
     std::fenv_t callers;  // which may flush subnormals, and must not do so for good
@@ -119,7 +121,8 @@ struct Kernels {
     native<float>({.out = 0, .in = {0, 1}, .scalars = op.parameters << 1}, slots, {0, 1 << 16});
     std::fesetenv(&callers);
     std::vector<uint16_t> table(values.size());
-    std::ranges::transform(values, table.begin(), [](float y) { return formats::BFloat16::narrow(y).code; });
+    std::ranges::transform(values, table.begin(),
+                           [](float y) { return formats::BFloat16::narrow(y).code; });
     return table;
   }
 

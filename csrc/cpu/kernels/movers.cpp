@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/prefetch.h"
 #include "cpu/kernels/parts.h"
 #include "ops/simd.h"
 
@@ -68,7 +69,8 @@ class Mover {
     } else if constexpr (kStep == -1) {
       return simd::shuffle<(kLast - I)...>(load<W>(first - kLast * kSize), W{});
     } else if constexpr (kStep == 2) {
-      return simd::shuffle<(2 * I + (2 * I > kLast))...>(load<W>(first), load<W>(first + kLast * kSize));
+      return simd::shuffle<(2 * I + (2 * I > kLast))...>(load<W>(first),
+                                                         load<W>(first + kLast * kSize));
     } else {
       return load<W>(first);
     }
@@ -83,7 +85,9 @@ class Mover {
     }
     for (; rows > 0; --rows, to.data += to.pitch, from.data += from.pitch) {
       cover(columns, simd::kLanes<W>, [&](int64_t i) {
-        store(to.data + i * kSize, spaced<W, kStep>(from.data + i * kStep * kSize, std::make_integer_sequence<int, simd::kLanes<W>>{}));
+        store(to.data + i * kSize,
+              spaced<W, kStep>(from.data + i * kStep * kSize,
+                               std::make_integer_sequence<int, simd::kLanes<W>>{}));
       });
     }
   }
@@ -99,7 +103,8 @@ class Mover {
     }
     for (; rows > 0; --rows, to.data += to.pitch, from.data += from.pitch) {
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < columns; ++i) store(to.data + i * to.step, load<T>(from.data + i * from.step));
+      for (int64_t i = 0; i < columns; ++i)
+        store(to.data + i * to.step, load<T>(from.data + i * from.step));
     }
   }
 
@@ -135,12 +140,6 @@ class Mover {
     });
   }
 
-  static void prefetch(const char* first, int64_t gap, int64_t runs, int64_t length) {
-    for (; runs > 0; --runs, first += gap) {
-      for (int64_t b = 0; b < length * kSize; b += 64) __builtin_prefetch(first + b, 0, 2);
-    }
-  }
-
   // Long strides are often multiples of 4 KiB, whose lines evict each other. Going through a
   // buffer reads and writes each line in one go.
   static void transpose(Plane to, Plane from, int64_t columns, int64_t rows) {
@@ -155,8 +154,10 @@ class Mover {
       for (int64_t left = 0, width; left < columns; left += width) {
         width = piece(columns - left);
         if (left + 2 * kSide <= columns) {  // the hardware follows neither side's jumps
-          prefetch(at(from, left + kSide, top).data, from.step, kSide, height);
-          prefetch(at(to, left + kSide, top).data, to.pitch, height, kSide);
+          for (int64_t i = 0; i < kSide; ++i)
+            prefetch<kL2>(at(from, left + kSide + i, top).data, height * kSize);
+          for (int64_t i = 0; i < height; ++i)
+            prefetch<kL2>(at(to, left + kSide, top + i).data, kSide * kSize);
         }
         if (std::abs(to.pitch) <= buffer.pitch) {
           transpose_squares(at(to, left, top), at(from, left, top), width, height);

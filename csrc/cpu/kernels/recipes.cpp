@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/prefetch.h"
 #include "cpu/kernels/functors.h"
 #include "cpu/kernels/pairs.h"
 #include "cpu/kernels/parts.h"
@@ -35,7 +36,7 @@ class Cooked {
       F32 first[kTensors + 1], second[kTensors + 1];
       unrolled<kTensors>([&]<int t> {
         // Square roots and divisions fill the queue that would otherwise run ahead to the misses.
-        __builtin_prefetch(data[t] + at + 1024);
+        prefetch(data[t] + at + 1024);
         const U32 bits = simd::load<U32>(data[t] + at);
         first[t] = kBFloat16 ? pairs::even(bits) : std::bit_cast<F32>(bits);
         second[t] = pairs::odd(bits);

@@ -20,10 +20,12 @@ struct Adapter {
     }
   }
 
+  template <class S>
   [[gnu::flatten]] static void accumulate(const Instruction& ins, char* const* slots, Span span) {
-    const auto operand = [&](int k) { return reinterpret_cast<const T*>(slots[ins.in[k]]); };
+    const auto operand = [&](int k) { return reinterpret_cast<const S*>(slots[ins.in[k]]); };
     const double parameter = op.parameters ? simd::load<double>(slots[ins.in[op.operands]]) : 0;
-    Partial next = Rule::tile(ops::Tile<T>{operand(0), operand(op.operands - 1), span}, parameter);
+    Partial next =
+        Rule::tile(ops::Tile<T, S>{operand(0), operand(op.operands - 1), span}, parameter);
     next.count = span.count;
     merge(*reinterpret_cast<Partial*>(slots[ins.out]), next, parameter);
   }
@@ -43,8 +45,10 @@ void add(KernelLibrary& library) {
   const auto add_type = [&]<DType type>() {
     if constexpr (computes_in(kOps[kIndex], type)) {
       using Typed = Adapter<Rule, kIndex, formats::Storage<type>>;
-      library.ops[kIndex].reducer[index_of(type)] = {Typed::accumulate, Typed::merge,
-                                                     Typed::finish};
+      library.ops[kIndex].reducer[index_of(type)] = {
+          Typed::template accumulate<formats::Storage<type>>, Typed::merge, Typed::finish};
+      if constexpr (type == DType::F32)
+        library.ops[kIndex].bfloat16 = Typed::template accumulate<formats::BFloat16>;
     }
   };
   (add_type.template operator()<types>(), ...);
