@@ -12,7 +12,7 @@ from ._api import FUNCTIONS
 from ._arguments import form_of, keyed, normalise, tensor_lists
 from ._fuse import kernel
 from ._library import define_composite, write_out
-from ._symbol import Symbol
+from ._symbol import Symbol, apply
 
 
 def draw_seed(generator: torch.Generator | None) -> Tensor:
@@ -43,8 +43,8 @@ def _uniform_(self: Any, *, from_: Any, to: Any, wide: bool, seed: Any, entry: A
 @kernel
 def _normal_(self: Any, *, mean: Any, std: Any, wide: bool, seed: Any, entry: Any) -> None:
     key = seed + 8 * entry
-    radius = (-2 * (1 - _unit(self, key, wide)).log()).sqrt()  # Box and Muller's method
-    self.copy_(mean + radius * (2 * math.pi * _unit(self, key + 3, wide)).cos() * std)
+    standard = apply("gaussian", _unit(self, key, wide), _unit(self, key + 3, wide))
+    self.copy_(mean + standard * std)
 
 
 def _dropped(self: Any, *, p: Any, seed: Any, entry: Any) -> Any:

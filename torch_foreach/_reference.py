@@ -151,6 +151,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "gelu_dx_sigmoid": lambda x: _gated_dx(1.702 * x, 1.702 * x),
     "erf_dx": lambda x: torch.exp(-_floating(x).square()) * (2 / math.sqrt(math.pi)),
     "polygamma": lambda x, order: torch.polygamma(int(order), x),
+    "gaussian": lambda u, turn: (-2 * (1 - u).log()).sqrt() * (2 * math.pi * turn).cos(),
     "spacing": _spacing,
     "round_stochastic": _round_stochastic,
     **{

@@ -67,6 +67,11 @@ struct Exp {
 };
 inline constexpr Exp exp{};
 
+// A standard normal value from two that are uniform in [0, 1), by Box and Muller's method.
+inline constexpr auto gaussian = []<class V>(V u, V turn) {
+  return sqrt(-2 * SLEEF(log, u10)(1 - u)) * SLEEF(cos, u35)(turn * splat<V>(2 * std::numbers::pi));
+};
+
 // The derivative of lgamma of this order plus one, in float64, for the derivative table.
 inline constexpr auto polygamma = []<class V>(V x, V order) {
   constexpr int kMaxOrder = 8, kShift = 16;

@@ -94,6 +94,7 @@ ELEMENTWISE: dict[str, str | tuple[str, str | None]] = {
     "bitwise_left_shift": "tl.where(y == shift_count(y), x << shift_count(y), 0)",
     "bitwise_right_shift": "tl.where(y == shift_count(y), x >> shift_count(y), sign_fill(x))",
     # Internal
+    "gaussian": f"sqrt(-2 * libdevice.log(1 - x)) * libdevice.cos(y * {2 * math.pi})",
     "spacing": "spacing(x, y, z)",
     "round_stochastic": "round_stochastic(x, y, spacing(x, z, w))",
 }
