@@ -1,5 +1,6 @@
 """Builds the extension module, and one kernel library for each instruction set."""
 
+import copy
 import os
 import platform
 import sys
@@ -82,6 +83,20 @@ def extensions() -> list[Extension]:
     ]
 
 
+def joined(sources: list[str], scratch: Path) -> list[str]:
+    """Compiles each of these folders as one file, as PyTorch's headers take most of their time."""
+    scratch.mkdir(parents=True, exist_ok=True)
+    for folder in ("dispatch", "lists", "python"):
+        parts = [source for source in sources if Path(source).parent.name == folder]
+        if parts:
+            unit = scratch / f"{folder}.cpp"
+            text = "".join(f'#include "{folder}/{Path(part).name}"\n' for part in parts)
+            if not unit.exists() or unit.read_text() != text:
+                unit.write_text(text)
+            sources = [str(unit), *(source for source in sources if source not in parts)]
+    return sources
+
+
 class Build(BuildExtension):
     def get_ext_filename(self, ext_name: str) -> str:
         if "_kernels_" in ext_name:  # plain libraries, which cpu/library.cpp opens by this name
@@ -94,6 +109,8 @@ class Build(BuildExtension):
         # An editable install offers a temporary folder, where no object would be used twice.
         root = os.path.join("build", "editable") if self.editable_mode else shared
         self.build_temp = os.path.join(root, torch.__version__, ext.name)
+        ext = copy.copy(ext)
+        ext.sources = joined(ext.sources, Path(self.build_temp))
         self.force = True  # ninja knows better what is stale
         try:
             super().build_extension(ext)

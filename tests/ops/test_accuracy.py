@@ -7,7 +7,7 @@ import mpmath
 import oracle
 import pytest
 import torch
-from support import ELEMENTWISE_CASES, each
+from support import ELEMENTWISE_CASES, each, output_of
 
 from torch_foreach._table import FLOATS, OPS, ULP_OF_TERMS
 
@@ -199,3 +199,15 @@ def test_no_less_accurate_than_pytorch(case):
     floor = accuracy(case).floor
     # Up to 1 ULP counts as a tie: which of the two neighbours a routine picks varies by machine.
     assert worst_error(case([x])[0], exact, floor) <= max(worst_error(theirs, exact, floor), 1)
+
+
+def test_a_flushing_mode_does_not_stay_in_a_table():
+    code = """
+        import torch, torch_foreach as fe
+        x = torch.tensor([-90.0]).bfloat16()
+        torch.set_flush_denormal(True)
+        fe.exp([x])
+        torch.set_flush_denormal(False)
+        print(torch.equal(fe.exp([x])[0], x.double().exp().bfloat16()))
+    """
+    assert output_of(code) == "True"

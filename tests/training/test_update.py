@@ -223,3 +223,32 @@ def test_bfloat16_training_tracks_float32_only_with_stochastic_rounding():
     exact = final_loss(torch.float32)
     assert final_loss(torch.bfloat16, rounding="stochastic") < 1.3 * exact
     assert final_loss(torch.bfloat16) > 5 * exact
+
+
+@each("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {}),
+        ("AdamW", {"max_grad_norm": 1.0}),
+        ("Adam", {}),
+        ("Adam", {"weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.9}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+        ("SGD", {"weight_decay": 0.1}),
+        ("Adagrad", {}),
+    ],
+)
+def test_the_hottest_steps_match_their_recipes(name, options, dtype, monkeypatch):
+    param = torch.ones(4, dtype=dtype)
+    param.grad = torch.ones_like(param)
+    optimizer = getattr(fe.optim, name)([param], lr=0.1, **options)
+    optimizer.step()
+    listings, update = [], optimizer._rule.update
+
+    def listed(*lists, **scalars):
+        listings.append(str(update.program(*lists, **scalars)))
+
+    monkeypatch.setattr(optimizer, "_rule", optimizer._rule._replace(update=listed))
+    optimizer.step()
+    assert ", 1 kernel" in listings[0], listings[0]
