@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ._arguments import keyed, naming_keys, normalise
+from ._arguments import keyed, naming_keys, normalise, unspent
 from ._describe import aliases, docstring, function_name, parameters
 from ._native import native
 from ._private_torch import constant_when_compiled
@@ -74,8 +74,7 @@ def _indirect(row: int, variant: int, *values: Any) -> Any:
 
     if variant != FUNCTIONAL:
         targets = [op.written] if variant == IN_PLACE else range(op.inputs, len(given))
-        # An iterator is spent by now, so its list stands in for it.
-        lists = [given[f] if hasattr(given[f], "__len__") else arguments[f] for f in targets]
+        lists = [unspent(given[f], arguments[f]) for f in targets]
         return lists[0] if len(lists) == 1 else tuple(lists)
     if op.family == "Total" or (op.fields[-1].name == "stack" and options[-1]):
         return outputs[0][0]

@@ -125,6 +125,11 @@ def integers(name: str, field: str, value: Any) -> tuple[int, ...]:
     return tuple([item if isinstance(item, int) else operator.index(item) for item in items])
 
 
+def unspent(given: Any, entries: list[Tensor]) -> Any:
+    """What an in-place op returns: the caller's own list, or its entries if it was an iterator."""
+    return given if hasattr(given, "__len__") else entries
+
+
 def keyed(keys: list[Any] | None, entries: Any) -> Any:
     """A dict in place of a tuple of results, if the arguments were mappings."""
     if keys is None or isinstance(entries, Tensor):

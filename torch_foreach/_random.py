@@ -1,7 +1,7 @@
 """Random ops. A call draws one seed from torch's generator; every value then follows from that
 seed, the entry and the element's row-major position."""
 
-import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ._api import FUNCTIONS
-from ._arguments import form_of, keyed, normalise, tensor_lists
+from ._arguments import form_of, keyed, normalise, tensor_lists, unspent
 from ._fuse import kernel
 from ._library import define_composite, write_out
+from ._private_torch import has_values
 from ._symbol import Symbol, apply
 
 
@@ -61,6 +62,11 @@ def _dropout_(self: Any, *, p: Any, seed: Any, entry: Any) -> None:
     self.copy_(_dropped(self, p=p, seed=seed, entry=entry))
 
 
+def _as_doubles(values: list[Any]) -> Tensor:
+    numbers = [v.tolist() if isinstance(v, Tensor) else v for v in values]
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+
+
 def _require(
     name: str,
     holds: Callable[..., Any],
@@ -72,18 +78,19 @@ def _require(
     if any([form_of(value) != "N" for value in scalars]):
         if torch.compiler.is_dynamo_compiling():
             return
-        columns = [
-            torch.as_tensor([float(v) for v in x] if isinstance(x, list) else x).detach().cpu()
-            for x in scalars
-        ]
-        if holds(*columns).all():
+        columns = [x if isinstance(x, list) else [x] for x in scalars]
+        if not all(has_values(v) for column in columns for v in column if isinstance(v, Tensor)):
+            return
+        if holds(*map(_as_doubles, columns)).all():
             return
     elif holds(*scalars):
         return
     raise error(f"foreach.{name}: {complaint}")
 
 
-def _floats(name: str, self: Any, scalars: dict[str, Any]) -> tuple[Any, list[Tensor], list[Any]]:
+def _floats(
+    name: str, self: Any, scalars: dict[str, Any], checks: bool = True
+) -> tuple[Any, list[Tensor], list[Any]]:
     """The keys if any, the tensors, and the scalars in the engine's forms."""
     keys, (tensors,) = tensor_lists(name, ["self"], [self])
     values = list(scalars.values())
@@ -91,7 +98,7 @@ def _floats(name: str, self: Any, scalars: dict[str, Any]) -> tuple[Any, list[Te
         flags = [False] + [True] * len(values)
         values = normalise(name, ["self", *scalars], flags, [keyed(keys, tensors), *values])[1][1:]
     for dtype in {x.dtype for x in tensors}:
-        if not dtype.is_floating_point and not dtype.is_complex:
+        if checks and not dtype.is_floating_point and not dtype.is_complex:
             entry = [x.dtype for x in tensors].index(dtype)
             raise RuntimeError(f"foreach.{name}: self[{entry}] is {dtype}, not a float")
     return keys, tensors, values
@@ -113,14 +120,17 @@ def uniform_(
 ) -> Any:
     """Fills each tensor with values that are uniform in `[from_, to)`, and returns the list."""
     keys, tensors, bounds = _floats("uniform_", self, {"from_": from_, "to": to})
+    top = min(
+        [torch.finfo(dtype).max for dtype in {x.dtype for x in tensors}] + [sys.float_info.max]
+    )
     _require(
         "uniform_",
-        lambda a, b: (b - a >= 0) & (b - a < math.inf),
-        "from_ must be at most to, and both finite",
+        lambda a, b: (a <= b) & (a >= -top) & (b <= top) & (b - a <= top),
+        "from_ must be at most to, with both and their distance finite in every entry's dtype",
         bounds,
     )
     _fill(_uniform_, keys, tensors, {"from_": bounds[0], "to": bounds[1]}, generator)
-    return self if hasattr(self, "__len__") else tensors
+    return unspent(self, tensors)
 
 
 def normal_(
@@ -138,11 +148,13 @@ def normal_(
         )
         std = [s * 0.5**0.5 if x.is_complex() else s for x, s in zip(tensors, each, strict=True)]
     _fill(_normal_, keys, tensors, {"mean": mean, "std": std}, generator)
-    return self if hasattr(self, "__len__") else tensors
+    return unspent(self, tensors)
 
 
-def _dropout_arguments(name: str, self: Any, p: Any) -> tuple[Any, list[Tensor], Any]:
-    keys, tensors, (p,) = _floats(name, self, {"p": p})
+def _dropout_arguments(
+    name: str, self: Any, p: Any, training: bool
+) -> tuple[Any, list[Tensor], Any]:
+    keys, tensors, (p,) = _floats(name, self, {"p": p}, checks=training)
     _require(name, lambda p: (p >= 0) & (p <= 1), "p must be between 0 and 1", [p], ValueError)
     return keyed(keys, tensors), tensors, p
 
@@ -159,7 +171,7 @@ def dropout(
 
     Backward draws the mask again from its seed, so no mask is stored.
     """
-    source, tensors, p = _dropout_arguments("dropout", self, p)
+    source, tensors, p = _dropout_arguments("dropout", self, p, training)
     if training:
         results = _dropout(source, p=p, seed=draw_seed(generator), entry=list(range(len(tensors))))
     else:
@@ -171,10 +183,10 @@ def dropout_(
     self: Any, p: Any = 0.5, training: bool = True, *, generator: torch.Generator | None = None
 ) -> Any:
     """`dropout` in place. Returns the list."""
-    source, tensors, p = _dropout_arguments("dropout_", self, p)
+    source, tensors, p = _dropout_arguments("dropout_", self, p, training)
     if training:
         _dropout_(source, p=p, seed=draw_seed(generator), entry=list(range(len(tensors))))
-    return self if hasattr(self, "__len__") else tensors
+    return unspent(self, tensors)
 
 
 def _register() -> None:

@@ -18,6 +18,16 @@ namespace {
 using c10::DispatchKey;
 using Form = Argument::Form;
 
+// We read a scalar before anything is written, and aten reads it again for each entry.
+bool writes_a_scalar(const Call& call) {
+  if (call.graph.written.empty()) return false;
+  const auto storage = [](const c10::TensorImpl* tensor) { return &storage_of(*tensor); };
+  return std::ranges::any_of(call.arguments, [&](const Argument& scalar) {
+    return scalar.form == Form::Tensor &&
+           std::ranges::count(call.arguments[0].tensors, storage(scalar.tensors[0]), storage);
+  });
+}
+
 // Plain floats of one dtype in each entry, and real numbers that this dtype holds.
 bool is_ordinary(const Call& call, bool may_mix) {
   const Argument& lead = *std::ranges::find(call.arguments, Form::List, &Argument::form);
@@ -41,7 +51,7 @@ bool is_ordinary(const Call& call, bool may_mix) {
       if (std::abs(number.toDouble()) > highest && std::isfinite(number.toDouble())) return false;
     }
   }
-  return call.entries > 0;
+  return call.entries > 0 && !writes_a_scalar(call);
 }
 
 class AtenKernel final : public c10::OperatorKernel {

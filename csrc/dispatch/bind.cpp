@@ -132,7 +132,9 @@ void Options::set(const Op& op, std::string_view name, const c10::IValue& value)
             "a torch.dtype");
     dtype = value.toScalarType();
   } else if (name == "memory_format") {
-    require(value.isInt(), "a torch.memory_format");
+    require(value.isInt() && value.toInt() >= 0 &&
+                value.toInt() < static_cast<int>(c10::MemoryFormat::NumOptions),
+            "a torch.memory_format");
     if (value.toMemoryFormat() != c10::MemoryFormat::Preserve) format = value.toMemoryFormat();
   } else {
     require(value.isString(), "a string");

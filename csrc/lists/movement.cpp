@@ -9,11 +9,17 @@
 #include "cpu/tiles.h"
 #include "lists/routine.h"
 #include "plan/dtypes.h"
+#include "plan/errors.h"
 
 namespace foreach::routines {
 namespace {
 
-constexpr const char* kNoKernels = "a dtype without kernels";
+// Expanded views can have more elements together than a size can hold.
+int64_t plus_elements(int64_t total, const c10::TensorImpl& tensor, const char* op) {
+  if (__builtin_add_overflow(total, tensor.numel(), &total))
+    fail(op, "the list has too many elements");
+  return total;
+}
 
 // The part of a 1-D view from element `offset` on, in this shape.
 View reshaped(const View& flat, int64_t offset, c10::IntArrayRef sizes) {
@@ -130,8 +136,9 @@ void flatten(RoutineCall& call) {
   std::optional<c10::ScalarType> common = wanted;
   int64_t total = 0;
   call.expect_results(1);
-  for (size_t e = 0; e < call.length(0); total += call.tensor(0, e++).numel()) {
+  for (size_t e = 0; e < call.length(0); ++e) {
     if (!call.takes(0, e, 0)) return;
+    total = plus_elements(total, call.tensor(0, e), "flatten");
     const c10::ScalarType own = call.tensor(0, e).dtype().toScalarType();
     if (!wanted && common != own) common = c10::promoteTypes(common.value_or(own), own);
   }
@@ -150,10 +157,13 @@ void unflatten(RoutineCall& call) {
   TORCH_CHECK(call.length(0) == 1);
   const size_t entries = call.length(1);
   call.expect_results(entries);
+  if (entries == 0 && call.tensor(0, 0).sym_numel() != 0)
+    fail("unflatten", "flat has elements, but like is empty");
   bool native = entries > 0 && call.takes(0, 0) && call.tensor(0, 0).dim() == 1;
   int64_t total = 0;
   for (size_t e = 0; native && e < entries; ++e) {
-    if ((native = call.takes_shape(1, e, e))) total += call.tensor(1, e).numel();
+    if ((native = call.takes_shape(1, e, e)))
+      total = plus_elements(total, call.tensor(1, e), "unflatten");
   }
   if (!native || total != call.tensor(0, 0).numel()) {
     for (size_t e = 0; e < entries; ++e) call.decline(e, "not all of its tensors are plain");
@@ -251,6 +261,10 @@ void take(RoutineCall& call) {
     const c10::TensorImpl &source = call.tensor(0, e), &index = call.tensor(1, e);
     if (dtype_of(index) != DType::I64) {
       call.decline(e);
+      continue;
+    }
+    if (!source.is_contiguous() && source.numel() / kCost > index.numel() + kChunk) {
+      call.decline(e, "a few elements of a large strided tensor");  // not worth packing
       continue;
     }
     const View to = call.result(e, index.sizes(), {}, dtype_of(source));

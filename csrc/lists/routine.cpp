@@ -8,9 +8,7 @@
 #include "cpu/executor.h"
 #include "plan/dtypes.h"
 #include "plan/errors.h"
-#include "plan/host.h"
 #include "plan/lower.h"
-#include "plan/tensors.h"
 
 namespace foreach {
 namespace {
@@ -37,7 +35,7 @@ constexpr Routine kRoutines[] = {{"empty", routines::empty, 0},
 const char* obstacle(const c10::TensorImpl& tensor, Tensors subclasses) {
   if (!is_plain(tensor)) return why_not_plain(tensor);
   if (std::ranges::binary_search(subclasses, &tensor)) return "a tensor subclass";
-  return native_dtype(tensor.dtype().toScalarType()) ? nullptr : "a dtype without kernels";
+  return native_dtype(tensor.dtype().toScalarType()) ? nullptr : kNoKernels;
 }
 
 View view_of(const c10::TensorImpl& tensor, auto refuse) {
@@ -173,17 +171,18 @@ char* RoutineCall::contiguous(int list, size_t entry) {
 
 View RoutineCall::result(size_t index, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                          DType dtype) {
-  elements_ += c10::multiply_integers(sizes);
   if (fits_ && !outs_.empty()) {
     c10::TensorImpl& out = *outs_[index];
     fits_ =
         out.sizes() == sizes && dtype_of(out) == dtype && (!strides.empty() || out.is_contiguous());
     if (fits_) {
       results_[index] = own(&out);
+      elements_ += out.numel();
       return view_of(out, [&](const auto&... why) { fail(name_, "out[", index, "]", why...); });
     }
   }
   results_[index] = allocate(sizes, strides, dtype);
+  elements_ += results_[index].numel();
   return view_of(*results_[index].unsafeGetTensorImpl());
 }
 
@@ -192,6 +191,8 @@ View RoutineCall::temporary(c10::IntArrayRef sizes, DType dtype) {
 }
 
 const void* RoutineCall::constant(const c10::Scalar& value, DType dtype) {
+  // A fill wraps a negative number around into an unsigned type, but PyTorch's pad refuses it.
+  if (!c10::isSignedType(scalar_type(dtype)) && value.toDouble() < 0) return nullptr;
   try {
     const at::Tensor tensor = at::detail::scalar_tensor_static(value, scalar_type(dtype), at::kCPU);
     return temporaries_.emplace_back(tensor).const_data_ptr();
@@ -205,7 +206,7 @@ void RoutineCall::execute(c10::function_ref<int()> work) {
   if (!fits_) return;
   worth_reporting_ = true;
   const auto all = [&] { threads_ = std::max({before.run(), work(), after.run()}); };
-  elements_ < kElementsWorthUnlocking ? all() : Host::instance->unlocked(all);
+  Host::instance->run(elements_, all);
 }
 
 }  // namespace foreach

@@ -9,9 +9,11 @@
 #include <ATen/core/ivalue.h>
 #include <c10/util/FunctionRef.h>
 
+#include "plan/host.h"
 #include "plan/layout.h"
 #include "plan/overlap.h"
 #include "plan/report.h"
+#include "plan/tensors.h"
 
 namespace foreach {
 
@@ -80,6 +82,8 @@ class RoutineCall {
 
   // For a routine that may find an error only as it writes.
   void refuse_outs() { fits_ &= outs_.empty(); }
+
+  void always_unlock() { elements_ = kElementsWorthUnlocking; }
 
   // Runs `before`, then `work`, which returns how many threads it used, then `after`.
   void execute(c10::function_ref<int()> work = [] { return 0; });

@@ -90,7 +90,11 @@ void mm(RoutineCall& call) {
   // From this many multiplications on, ATen shares one product between the cores well.
   constexpr double kLarge = 1 << 24;
   constexpr int64_t kCallCost = 16'000;
-  std::vector<size_t> small, large;
+  // Only this thread may count references: a tensor's second one can need the GIL.
+  struct Job {
+    at::Tensor product, left, right;
+  };
+  std::vector<Job> small, large;
   Split split(call.length(0));
   call.refuse_outs();
   call.expect_results(call.length(0));
@@ -104,15 +108,17 @@ void mm(RoutineCall& call) {
     }
     call.result(e, {a.sizes()[0], b.sizes()[1]}, {}, dtype_of(a));
     const double products = static_cast<double>(a.numel()) * b.sizes()[1];
-    (products < kLarge ? small : large).push_back(e);
+    (products < kLarge ? small : large)
+        .push_back({at::Tensor(call.result(e)), own(&call.tensor(0, e)), own(&call.tensor(1, e))});
     if (products < kLarge) split.add(1, kCallCost + products / 2 + a.numel() + b.numel());
   }
-  const auto multiply = [&](size_t e) {
+  const auto multiply = [](Job& job) {
     const at::AutoDispatchBelowADInplaceOrView below;  // other threads have modes of their own
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    at::Tensor product(call.result(e));
-    at::cpu::mm_out(product, own(&call.tensor(0, e)), own(&call.tensor(1, e)));
+    at::cpu::mm_out(job.product, job.left, job.right);
   };
+  // ATen may count references to the operands too, so the workers must be able to take the GIL.
+  call.always_unlock();
   call.execute([&] {
     std::ranges::for_each(large, multiply);
     return split.run([&](Split::Position from, Split::Position to) {

@@ -39,7 +39,9 @@ struct Recipe {
   }
 
   constexpr int tensor_index(char name) const {
-    return static_cast<int>(std::string_view(tensors, tensor_count).find(name));
+    int index = tensor_count - 1;
+    while (index >= 0 && tensors[index] != name) --index;
+    return index;
   }
   constexpr bool writes(char name) const { return name >= 'A' && name <= 'Z'; }
 

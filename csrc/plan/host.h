@@ -29,6 +29,11 @@ class Host {
   // Runs `work` without the GIL, whether or not this thread holds it.
   virtual void unlocked(c10::function_ref<void()> work) = 0;
 
+  // Runs `work`, without the GIL if it has this many elements.
+  void run(int64_t elements, c10::function_ref<void()> work) {
+    elements < kElementsWorthUnlocking ? work() : unlocked(work);
+  }
+
   static inline Host* instance = nullptr;
 };
 

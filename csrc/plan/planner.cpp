@@ -138,7 +138,7 @@ class Planner {
 
   // Brings the signature up to date. Returns why the kernels cannot take the entry, if so.
   [[gnu::noinline]] const char* read_types() {
-    if (!graph_.native) return "a dtype without kernels";
+    if (!graph_.native) return kNoKernels;
     for (int a : graph_.used) {
       const Argument& argument = call_.arguments[a];
       Type type{DType::F64, Category::Number, true};
@@ -160,7 +160,7 @@ class Planner {
               type.scalar || tensor->dim() == 0 ? Category::ZeroDim : Category::Dimensioned;
         }
       }
-      if (!dtype) return "a dtype without kernels";
+      if (!dtype) return kNoKernels;
       type.dtype = *dtype;
       if (signature_.set(a, type)) program_ = nullptr;
     }

@@ -45,7 +45,7 @@ class Run {
       threads_ = std::max(threads_, (graph_.dims ? execute_groups : execute)(planned_.plan, rows));
     };
     try {
-      elements < kElementsWorthUnlocking ? work() : Host::instance->unlocked(work);
+      Host::instance->run(elements, work);
     } catch (const DivisionByZero& error) {
       fail(graph_.name, "ZeroDivisionError: entry ", error.entry, " divides an integer by zero");
     }

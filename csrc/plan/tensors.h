@@ -13,6 +13,8 @@ inline bool is_plain(const c10::TensorImpl& tensor) {
   return tensor.key_set() - kHarmless == c10::DispatchKeySet(DispatchKey::CPU);
 }
 
+inline constexpr const char* kNoKernels = "a dtype without kernels";
+
 inline const char* why_not_plain(const c10::TensorImpl& tensor) {
   if (tensor.is_python_dispatch()) return "a tensor subclass";
   if (!tensor.is_cpu()) return "not on the CPU";

@@ -152,7 +152,9 @@ const Graph& graph_in(PyArguments arguments) {
 
 void set_option(Options& options, const Op& op, const Field& field, PyObject* object) {
   // A float is of no option's type, so Options::set says what was wanted.
-  options.set(op, field.name, option_from(object).value_or(0.0));
+  const bool is_enum = field.name == "dtype" || field.name == "memory_format";
+  const bool poses = is_enum && PyLong_Check(object);  // a schema passes those as ints
+  options.set(op, field.name, poses ? 0.0 : option_from(object).value_or(0.0));
 }
 
 }  // namespace

@@ -193,3 +193,10 @@ def test_functions_have_real_signatures_and_docstrings():
         "value",
     ]
     assert all(getattr(fe, name).__doc__ for name in fe.__all__)
+
+
+def test_an_int_is_no_dtype_or_memory_format():
+    with pytest.raises(TypeError, match="dtype must be"):
+        fe.norm([torch.ones(2)], 2, 0)
+    with pytest.raises(TypeError, match="memory_format must be"):
+        fe.clone([torch.ones(2)], memory_format=2)

@@ -13,7 +13,10 @@ import torch_foreach as fe
 from torch_foreach._native import native
 
 PACKAGE = Path(fe.__file__).parent
-OP_TESTS = Path(__file__).parents[1] / "ops"
+OP_TESTS = [
+    Path(__file__).parents[1] / part
+    for part in ("ops", "routines/test_movement.py", "routines/test_rows.py")
+]
 # Each library's ATEN_CPU_CAPABILITY, from the least to the best.
 LEVELS = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 
@@ -21,7 +24,7 @@ RUN_TESTS = """
 import sys, pytest
 from torch_foreach._native import native
 assert native.instruction_set() == sys.argv[1], native.instruction_set()
-sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider", sys.argv[2]]))
+sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """
 
 
@@ -41,7 +44,7 @@ def test_the_ops_pass_their_tests_at_a_lower_level(name):
     if name not in usable()[:-1]:
         pytest.skip("not built, not for this machine, or the level that the whole suite runs at")
     done = subprocess.run(
-        [sys.executable, "-c", RUN_TESTS, name, OP_TESTS],
+        [sys.executable, "-c", RUN_TESTS, name, *OP_TESTS],
         env=os.environ | {"ATEN_CPU_CAPABILITY": LEVELS[name]},
         cwd=PACKAGE.parent,
         capture_output=True,

@@ -154,6 +154,9 @@ def test_registered():
     [
         (lambda xs: fe.uniform_(xs, 2, 1), RuntimeError, "from_ must be at most to"),
         (lambda xs: fe.uniform_(xs, 0, [1, math.inf]), RuntimeError, "finite"),
+        (lambda xs: fe.uniform_(xs, -3e38, 3e38), RuntimeError, "finite"),
+        (lambda xs: fe.uniform_([*xs, torch.ones(1).half()], 0, 1e6), RuntimeError, "finite"),
+        (lambda xs: fe.uniform_(xs, [1 + 1e-9] * 2, 1), RuntimeError, "at most"),
         (lambda xs: fe.normal_(xs, 0, -1), RuntimeError, "std"),
         (
             lambda xs: fe.normal_([*xs, torch.ones(2).int()]),

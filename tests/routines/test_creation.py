@@ -1,5 +1,6 @@
 """New lists, against the loop."""
 
+import numpy as np
 import pytest
 import torch
 from support import COMMON_TYPES, RARE_TYPES, SHAPES, assert_same, each, layouts, natively, samples
@@ -100,3 +101,10 @@ def test_registered():
 def test_bad_input_names_the_entry(call, error):
     with pytest.raises(error, match=r"foreach.\w+: (entry 1|self\[1\])"):
         call()
+
+
+def test_the_dtype_comes_from_out_or_from_any_kind_of_number():
+    assert fe.full([(1,)], 0.1, out=[torch.ones(1, dtype=torch.float64)])[0].item() == 0.1
+    assert fe.zeros([(1,)], out=[torch.ones(1, dtype=torch.int64)])[0].item() == 0
+    for value in (np.int64(2**24 + 1), range(2**24 + 1, 2**24 + 2)):
+        assert_same(fe.full([(1,)], value), [torch.tensor([2**24 + 1])])

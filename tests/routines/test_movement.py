@@ -180,3 +180,28 @@ def test_every_index_is_checked_before_anything_is_written(bad):
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call(samples([(2, 3), (4,)]))
+
+
+def test_sizes_that_do_not_add_up():
+    huge = [torch.ones(1).expand(2**62)] * 4 + [torch.ones(2)]
+    with pytest.raises(RuntimeError, match="too many elements"):
+        fe.flatten(huge)
+    with pytest.raises(RuntimeError, match="too many elements"):
+        fe.unflatten(torch.ones(2), huge)
+    for nothing in ([], iter([]), {}):
+        with pytest.raises(RuntimeError, match="like is empty"):
+            fe.unflatten(torch.ones(3), nothing)
+    assert fe.take(huge[:1], [torch.tensor([5])])[0].tolist() == [1]
+
+
+def test_a_complex_result_keeps_the_gradient_of_a_real_input():
+    x = torch.ones(2, requires_grad=True)
+    (y,) = fe.unflatten(x, [torch.ones(2, dtype=torch.complex64)])
+    (3 * y.real + fe.flatten([x], torch.complex64).real).sum().backward()
+    assert x.grad.tolist() == [4, 4]
+
+
+def test_flatten_does_not_truncate_into_an_integer_out():
+    out = torch.zeros(2, dtype=torch.int64)
+    with refused(RuntimeError, "cannot be cast", [out]):
+        fe.flatten([torch.full((2,), 1.5)], out=out)

@@ -12,6 +12,7 @@ from support import (
     each,
     layouts,
     natively,
+    output_of,
     sample,
     samples,
     threads,
@@ -145,3 +146,23 @@ def test_one_tensors_rows_are_shared_and_the_bits_stay(function):
 def test_bad_input(call, error, words):
     with pytest.raises(error, match=words):
         call(samples([(2, 3), (4,)]))
+
+
+def test_many_tiny_products_do_not_wait_for_the_gil():
+    code = """
+        import faulthandler, torch, torch_foreach as fe
+        faulthandler.dump_traceback_later(120, exit=True)
+        torch.set_num_threads(2)
+        lefts, rights = ([torch.ones(8, 8) for _ in range(50)] for _ in range(2))
+        print(int(sum(fe.mm(lefts, rights)).sum()))
+    """
+    assert output_of(code) == str(50 * 8**3)
+
+
+@each("size", [1e20, 1e-25])
+def test_rms_norms_gradient_does_not_overflow_on_the_way(size):
+    x = (torch.tensor([1.0, 2.0]) * size).requires_grad_()
+    wide = x.detach().double().requires_grad_()
+    fe.rms_norm([x], eps=0)[0][0].backward()
+    F.rms_norm(wide, (2,), eps=0)[0].backward()
+    assert_close([x.grad.double()], [wide.grad], rtol=1e-6, atol=0)

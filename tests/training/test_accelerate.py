@@ -173,3 +173,10 @@ def test_hand_overs_do_not_come_back():
         torch._foreach_add_([x[::2]], [x[1::2]])
         assert_same(fe.neg([torch.tensor(1j)]), [-torch.tensor(1j)])
     assert_same([x], [expected])
+
+
+def test_a_scalar_that_is_written_is_read_as_pytorch_reads_it():
+    scale, x = torch.tensor(2.0), torch.ones(2)
+    with fe.accelerate():
+        torch._foreach_mul_([scale, x], scale)
+    assert x.tolist() == [4, 4]

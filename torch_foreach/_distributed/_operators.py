@@ -12,11 +12,10 @@ from typing import Any
 import torch
 
 from .._describe import function_name
+from .._library import LIBRARY
 from .._table import PUBLIC
 
 MODULE = "torch.distributed.tensor"
-
-_LIBRARY = torch.library.Library("foreach", "FRAGMENT")
 
 
 def _enter_engine(_: type, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -32,7 +31,7 @@ def _register(module: ModuleType) -> None:
     ]
     for name in (*names, "fused", "fused_"):
         torch.library.register_torch_dispatch(
-            f"foreach::{name}", module.DTensor, _enter_engine, lib=_LIBRARY
+            f"foreach::{name}", module.DTensor, _enter_engine, lib=LIBRARY
         )
 
 

@@ -115,7 +115,10 @@ class Routine:
         inputs = list(chain(*lists[: self.differentiable]))
         if not torch.is_grad_enabled() or not any(x.requires_grad for x in inputs):
             return run(lists, options)
-        if any(x.is_complex() or x.layout != torch.strided or x.is_nested for x in inputs):
+        makes_complex = any(isinstance(x, torch.dtype) and x.is_complex for x in options)
+        if makes_complex or any(
+            x.is_complex() or x.layout != torch.strided or x.is_nested for x in chain(*lists)
+        ):
             return self._handed(lists, options, "the gradient of a complex or sparse tensor")
         return _Node.apply((self, run, lists, options), *inputs)
 

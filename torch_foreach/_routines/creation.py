@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._api import FUNCTIONS
-from .._arguments import keyed, tensor_lists
+from .._arguments import keyed, normalise, tensor_lists
 from .._library import define_composite, write_out
 from .._native import native
 
@@ -53,6 +53,15 @@ def _finished(name: str, results: Any, value: Any, requires_grad: bool, out: Any
     return results
 
 
+def _widest(dtype: DType, out: Any) -> DType:
+    """As in PyTorch, `out` gives the dtype if none is named. Of several, the widest serves."""
+    if dtype is not None or not isinstance(out, (list, tuple, Mapping)):
+        return dtype
+    outs = out.values() if isinstance(out, Mapping) else out
+    dtypes = [x.dtype for x in outs if isinstance(x, Tensor)]
+    return functools.reduce(torch.promote_types, dtypes) if dtypes else None
+
+
 def _shapes(shapes: Any) -> tuple[list[Any] | None, list[Any]]:
     if isinstance(shapes, Mapping):
         return list(shapes.keys()), list(shapes.values())
@@ -90,9 +99,8 @@ def _dtype_of(value: Any) -> torch.dtype:
     """That of `torch.full`, for the widest kind among the values."""
     if isinstance(value, Tensor):
         return value.dtype
-    if isinstance(value, (Mapping, list, tuple)):
-        values = value.values() if isinstance(value, Mapping) else value
-        return functools.reduce(torch.promote_types, [_dtype_of(v) for v in values], torch.bool)
+    if isinstance(value, list):
+        return functools.reduce(torch.promote_types, [_dtype_of(v) for v in value], torch.bool)
     if isinstance(value, int):
         return torch.bool if isinstance(value, bool) else torch.int64
     default = torch.get_default_dtype()
@@ -112,7 +120,9 @@ def zeros(
     >>> fe.zeros([(2,), (1, 1)])
     (tensor([0., 0.]), tensor([[0.]]))
     """
-    return _finished("zeros", _empty("zeros", shapes, dtype, device), 0, requires_grad, out)
+    return _finished(
+        "zeros", _empty("zeros", shapes, _widest(dtype, out), device), 0, requires_grad, out
+    )
 
 
 def ones(
@@ -124,7 +134,9 @@ def ones(
     out: Any = None,
 ) -> Any:
     """A tensor of ones for each shape."""
-    return _finished("ones", _empty("ones", shapes, dtype, device), 1, requires_grad, out)
+    return _finished(
+        "ones", _empty("ones", shapes, _widest(dtype, out), device), 1, requires_grad, out
+    )
 
 
 def full(
@@ -137,7 +149,9 @@ def full(
     out: Any = None,
 ) -> Any:
     """A tensor for each shape, filled with a scalar."""
-    results = _empty("full", shapes, dtype or _dtype_of(fill_value), device)
+    keys, (value,) = normalise("full", ["fill_value"], [True], [fill_value])
+    results = _empty("full", shapes, _widest(dtype, out) or _dtype_of(value), device)
+    fill_value = keyed(keys, value)
     return _finished("full", FUNCTIONS["fill_"](results, fill_value), None, requires_grad, out)
 
 
@@ -151,6 +165,7 @@ def eye(
 ) -> Any:
     """An identity matrix for each size, which is a number or a pair of rows and columns."""
     keys, sizes = _shapes(sizes)
+    dtype = _widest(dtype, out)
     pairs = [tuple(n) if isinstance(n, (tuple, list)) else (n, n) for n in sizes]
     if not all([len(pair) == 2 for pair in pairs]):
         raise TypeError("foreach.eye: each of sizes must be a number or a pair")

@@ -106,7 +106,7 @@ _FLIP, _PAD, _TAKE = _Flip("flip"), _Pad("pad"), _Take("take")
 def flatten(self: Any, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
     """Packs the list into one 1-D tensor, each entry in row-major order.
 
-    Its dtype is `dtype`, or else that of `out`, or else what the entries promote to.
+    Its dtype is `dtype`, or else that of a float `out`, or else what the entries promote to.
 
     >>> fe.flatten([torch.ones(2), torch.zeros(1, 2)], torch.bfloat16)
     tensor([1., 1., 0., 0.], dtype=torch.bfloat16)
@@ -117,6 +117,8 @@ def flatten(self: Any, dtype: torch.dtype | None = None, *, out: Tensor | None =
         return _FLATTEN((self,), (dtype,))[0]
     if not isinstance(out, Tensor):
         raise TypeError(f"foreach.flatten: out must be a tensor, not {type(out).__name__}")
+    if dtype is None and not out.is_floating_point() and not out.is_complex():
+        return _FLATTEN((self,), (None,), [out])[0]  # which refuses to cast floats down to it
     return _FLATTEN((self,), (dtype or out.dtype,), [out])[0]
 
 
@@ -127,10 +129,6 @@ def unflatten(flat: Tensor, like: Any, *, out: Any = None) -> Any:
     """
     if not isinstance(flat, Tensor):
         raise TypeError(f"foreach.unflatten: flat must be a tensor, not {type(flat).__name__}")
-    if isinstance(like, (list, tuple)) and not like and flat.numel():
-        raise RuntimeError(
-            f"foreach.unflatten: flat has {flat.numel()} elements, but like is empty"
-        )
     return _UNFLATTEN(([flat], like), (), out)
 
 

@@ -25,8 +25,14 @@ def _softmax_backward(grad: Any, y: Any, total: Any) -> Any:
 
 
 @kernel
-def _inverse_rms(mean_square: Any, *, eps: Any) -> Any:
-    return (mean_square + eps).rsqrt()
+def _wide_square(x: Any) -> Any:
+    return x.double().square()  # which neither overflows nor underflows
+
+
+@kernel
+def _inverse_rms(mean_square: Any, *, eps: Any, single: bool) -> Any:
+    scale = (mean_square + eps).rsqrt()
+    return scale.float() if single else scale
 
 
 @kernel
@@ -59,8 +65,11 @@ class _RmsNorm(Routine):
     def reference(self, entries: Any, *arguments: Any) -> Iterator[Tensor]:
         xs, weights, ranks, eps = arguments
         for e in entries:
-            shape = xs[e].shape[-ranks[e] :] if 0 < ranks[e] <= xs[e].dim() else (1,) * ranks[e]
-            yield F.rms_norm(xs[e], shape, weights[e] if weights else None, eps)
+            if not 0 < ranks[e] <= xs[e].dim():
+                raise RuntimeError(
+                    f"it has {xs[e].dim()} dimensions, and {ranks[e]} are to be normalised"
+                )
+            yield F.rms_norm(xs[e], xs[e].shape[-ranks[e] :], weights[e] if weights else None, eps)
 
     def backward(self, grads: Any, results: Any, wanted: Any, *arguments: Any) -> Any:
         xs, weights, ranks, eps = arguments
@@ -84,7 +93,8 @@ class _RmsNorm(Routine):
         if any(x.itemsize < 4 for x in xs):
             xs, grads = _widened(xs), _widened(grads)
         epsilons = [torch.finfo(x.dtype).eps for x in xs] if eps is None else eps
-        scales = _inverse_rms(mean(mul(xs, xs)), eps=epsilons)
+        single = all(x.dtype == torch.float32 for x in xs)
+        scales = _inverse_rms(mean(_wide_square(xs)), eps=epsilons, single=single)
         units = mul(xs, scales)
         of_inputs: Any = ()
         if wanted[0]:

@@ -43,7 +43,8 @@ class Mover {
   static bool take(char* to, const char* from, int64_t size, const int64_t* indices,
                    int64_t count) {
     uint64_t highest = 0;
-    for (int64_t i = 0; i < count; ++i) highest = std::max<uint64_t>(highest, indices[i] + size);
+    for (int64_t i = 0; i < count; ++i)
+      highest = std::max(highest, static_cast<uint64_t>(indices[i]) + size);
     if (count > 0 && highest >= 2 * static_cast<uint64_t>(size)) return false;
     for (int64_t i = 0; i < count; ++i) {
       store(to + i * kSize, load<T>(from + (indices[i] + (indices[i] < 0 ? size : 0)) * kSize));
