@@ -102,7 +102,9 @@ def _registered(
     options = [fixed(option) for option in options]
     text = _program(op.row, variant, sum([1 << f for f in range(op.inputs) if absent[f]]), *options)
     name = _overload(op.row, variant, forms[: op.inputs])
-    if not name or "T" in forms[op.inputs :]:
+    # The compiler warns of any op that writes and has an argument named `self`.
+    would_warn = variant != FUNCTIONAL and torch.compiler.is_dynamo_compiling()
+    if not name or would_warn or "T" in forms[op.inputs :]:
         return run_registered(text, forms, arguments)
 
     fields = [None if absent[f] else arguments[f] for f in range(op.inputs)] + list(options)

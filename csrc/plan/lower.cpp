@@ -73,7 +73,10 @@ class Lowering {
     for (const auto& [port, node] : scalar_sinks_) {
       program_.scalar_outputs.push_back({port, as(*values_[node], port.dtype).index});
     }
-    if (graph_.dims && passes != 1) fail(graph_.name, "dims need a program of one pass");
+    // A check of integer divisors is a second reduction, which cpu/groups.cpp has no place for.
+    if (graph_.dims && (passes != 1 || program_.divides_integers)) {
+      fail(graph_.name, "dims need a program of one pass that divides no integers");
+    }
     return std::move(program_);
   }
 

@@ -121,7 +121,7 @@ def test_in_place_ops_compile_without_a_copy():
             "def get_args(" if "def get_args(" in code else "def benchmark"
         )
     ]
-    assert "foreach.add_" in body
+    assert "foreach.fused_" in body
     assert "empty_strided" not in body
     assert "cpp_fused" not in body
 

@@ -249,7 +249,7 @@ def test_a_total_is_one_all_reduce_and_counts_replicas_once():
         assert total.placements == (Replicate(), Replicate())
         assert total.item() == pytest.approx(expected.item(), rel=1e-6)
         assert_alike_on_all_ranks(total)
-    assert fe.total_sum(a).item() == pytest.approx(flat.sum(), abs=1e-6 * flat.abs().sum())
+    assert abs(fe.total_sum(a).item() - flat.sum()) <= 1e-6 * flat.abs().sum()
     with collectives(0):
         fe.total_norm(laid_out("replicated", xs))
 

@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import pytest
 import torch
 from arena import Arena, shapes
 from hypothesis import given
@@ -150,3 +151,9 @@ def test_mutated_programs_are_refused_or_run(pytestconfig):
             ran, refusals = ran + 1, refusals - 1
     assert ran > 50
     assert refusals > 1000
+
+
+def test_a_reduction_over_dims_cannot_check_divisors():
+    program = "name f; list x; list y; floor_divide 0 1; sum 2; return 3; dims 0"
+    with pytest.raises(RuntimeError, match="divides no integers"):
+        torch.ops.foreach.fused(program, "LL", 1, [torch.ones(3, 40).long()] * 2, [])

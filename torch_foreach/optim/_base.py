@@ -113,7 +113,7 @@ class FusedOptimizer(Optimizer):
             wide = torch.get_default_dtype() == torch.float64
             return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
         dtype = None if param.is_complex() else self.state_dtype
-        if torch.compiler.is_dynamo_compiling() or type(param) not in (Tensor, torch.nn.Parameter):
+        if torch.compiler.is_dynamo_compiling() or not native.are_plain(param):
             return torch.zeros_like(param, dtype=dtype)
         return empty_like([param], dtype=dtype)[0].zero_()  # ours asks for huge pages
 
