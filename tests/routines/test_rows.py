@@ -58,8 +58,9 @@ def test_softmax(dtype, dim):
         ys = fe.softmax(xs, dim)
     assert [(y.dtype, y.shape) for y in ys] == [(x.dtype, x.shape) for x in xs]
     assert all(y.is_contiguous() for y in ys)
-    bound = {4: 2.5, 8: 32, 2: 0.501}[dtype.itemsize]  # in float64 the oracle's own sum counts too
-    assert ulps(ys, [x.double().softmax(dim) for x in xs]) <= bound
+    bound = {4: 2.5, 8: 16, 2: 0.501}[dtype.itemsize]
+    powers = [x.double().exp() for x in xs]  # `sum` is more accurate than softmax's own
+    assert ulps(ys, [power / power.sum(dim, keepdim=True) for power in powers]) <= bound
 
 
 @each("length", [3, 100])

@@ -60,7 +60,12 @@ class Line {
   // `finish` of the sum of `term`, both in float64.
   V total(auto term, auto finish) const {
     WideSum<V> sum;
-    for (int64_t i = 0; i < vectors_; ++i) sum.add(at(i), term);
+    constexpr int64_t kRun = 64;  // summing by runs keeps a long float64 line accurate
+    for (int64_t first = 0; first < vectors_; first += kRun) {
+      WideSum<V> run;
+      for (int64_t i = first; i < std::min(first + kRun, vectors_); ++i) run.add(at(i), term);
+      for (int h = 0; h < 2; ++h) sum.halves[h] += run.halves[h];
+    }
     if constexpr (kAcross) return sum.finished(finish);
     return splat<V>(finish(whole(sum.halves[0] + sum.halves[1], ops::kPlus))[0]);
   }
