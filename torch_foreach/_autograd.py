@@ -67,16 +67,21 @@ def _sweeps(graph: Graph, forms: str) -> int:
     return reductions + sum(elementwise[n] and not graph.nodes[n].reduces for n in sinks)
 
 
+def _has_complex_or_sparse(forms: str, values: list[Any]) -> bool:
+    return any(
+        isinstance(x, complex)
+        or (form not in "NM" and (x.is_complex() or x.layout != torch.strided or x.is_nested))
+        for form, value in zip(forms, values, strict=True)
+        for x in (value if form in "LM" else [value])
+    )
+
+
 def _obstacle(graph: Graph, forms: str, values: list[Any]) -> str | None:
     """Why the derivative table does not hold for this call, if it does not."""
     if in_functionalize():
         return "torch.func.functionalize"
-    for form, value in () if native.are_plain(*values) else zip(forms, values, strict=True):
-        for x in value if form in "LM" else [value]:
-            if isinstance(x, complex) or (
-                form not in "NM" and (x.is_complex() or x.layout != torch.strided or x.is_nested)
-            ):
-                return "the gradient of a complex or sparse tensor"
+    if not native.are_plain(*values) and _has_complex_or_sparse(forms, values):
+        return "the gradient of a complex or sparse tensor"
     lists = [a for a in graph.used if forms[a] == "L" and graph.role(a) != "scalar"]
     rows = list(zip(*(values[a] for a in lists), strict=True))
     if _sweeps(graph, forms) > 1 and any(x.shape != row[0].shape for row in rows for x in row):

@@ -40,11 +40,7 @@ def _completed(name: str, made: Any, sources: Sequence[Any], make: Callable[[Any
     return tuple(results)
 
 
-def _finished(name: str, results: Any, value: Any, requires_grad: bool, out: Any) -> Any:
-    if type(value) is int and value == 0:
-        FUNCTIONS["zero_"](results)  # which sparse tensors have too
-    elif value is not None:
-        FUNCTIONS["fill_"](results, value)
+def _finished(name: str, results: Any, requires_grad: bool, out: Any = None) -> Any:
     if out is not None:
         results = write_out(name, results, out)
     if requires_grad:
@@ -120,9 +116,8 @@ def zeros(
     >>> fe.zeros([(2,), (1, 1)])
     (tensor([0., 0.]), tensor([[0.]]))
     """
-    return _finished(
-        "zeros", _empty("zeros", shapes, _widest(dtype, out), device), 0, requires_grad, out
-    )
+    results = _empty("zeros", shapes, _widest(dtype, out), device)
+    return _finished("zeros", FUNCTIONS["zero_"](results), requires_grad, out)
 
 
 def ones(
@@ -134,9 +129,8 @@ def ones(
     out: Any = None,
 ) -> Any:
     """A tensor of ones for each shape."""
-    return _finished(
-        "ones", _empty("ones", shapes, _widest(dtype, out), device), 1, requires_grad, out
-    )
+    results = _empty("ones", shapes, _widest(dtype, out), device)
+    return _finished("ones", FUNCTIONS["fill_"](results, 1), requires_grad, out)
 
 
 def full(
@@ -152,7 +146,7 @@ def full(
     keys, (value,) = normalise("full", ["fill_value"], [True], [fill_value])
     results = _empty("full", shapes, _widest(dtype, out) or _dtype_of(value), device)
     fill_value = keyed(keys, value)
-    return _finished("full", FUNCTIONS["fill_"](results, fill_value), None, requires_grad, out)
+    return _finished("full", FUNCTIONS["fill_"](results, fill_value), requires_grad, out)
 
 
 def eye(
@@ -174,7 +168,7 @@ def eye(
         options = list(chain(*pairs)), dtype or torch.get_default_dtype()
         made = native.routine("eye", (), (), options, (), True)
     results = _completed("eye", made, pairs, lambda n: torch.eye(*n, dtype=dtype, device=device))
-    return _finished("eye", keyed(keys, results), None, requires_grad, out)
+    return _finished("eye", keyed(keys, results), requires_grad, out)
 
 
 def empty_like(
@@ -187,7 +181,7 @@ def empty_like(
 ) -> Any:
     """An uninitialised tensor like each one."""
     results = _empty_like("empty_like", self, dtype, device, memory_format)
-    return _finished("empty_like", results, None, requires_grad, None)
+    return _finished("empty_like", results, requires_grad)
 
 
 def zeros_like(
@@ -200,7 +194,7 @@ def zeros_like(
 ) -> Any:
     """A tensor of zeros like each one."""
     results = _empty_like("zeros_like", self, dtype, device, memory_format)
-    return _finished("zeros_like", results, 0, requires_grad, None)
+    return _finished("zeros_like", FUNCTIONS["zero_"](results), requires_grad)
 
 
 def ones_like(
@@ -213,7 +207,7 @@ def ones_like(
 ) -> Any:
     """A tensor of ones like each one."""
     results = _empty_like("ones_like", self, dtype, device, memory_format)
-    return _finished("ones_like", results, 1, requires_grad, None)
+    return _finished("ones_like", FUNCTIONS["fill_"](results, 1), requires_grad)
 
 
 def full_like(
@@ -227,9 +221,7 @@ def full_like(
 ) -> Any:
     """A tensor like each one, filled with a scalar."""
     results = _empty_like("full_like", self, dtype, device, memory_format)
-    return _finished(
-        "full_like", FUNCTIONS["fill_"](results, fill_value), None, requires_grad, None
-    )
+    return _finished("full_like", FUNCTIONS["fill_"](results, fill_value), requires_grad)
 
 
 def _register() -> None:
