@@ -46,6 +46,7 @@ FLAGS = [
 # None of these changes a result. Multiply-adds are fused only where the source says so, and
 # integers wrap around as they do in PyTorch.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
+KERNEL_FLAGS += toolchain.scheduling_flags()
 OPENMP = toolchain.openmp_flags()
 
 

@@ -58,7 +58,7 @@ REDUCTION_CASES = [Case(op, {}) for op in PUBLIC if op.kind == REDUCTION]
 
 def each(name, values):
     return pytest.mark.parametrize(
-        name, values, ids=lambda value: str(value).removeprefix("torch.")
+        name, values, ids=lambda v: getattr(v, "__name__", str(v)).removeprefix("torch.")
     )
 
 

@@ -50,12 +50,22 @@ def openmp_flags() -> list[str]:
     return ["-Xpreprocessor", "-fopenmp", *(f"-isystem{home}" for home in homes if home.is_dir())]
 
 
-def _require(what: str, remedy: str, source: str, flags: list[str]) -> None:
+def _try(source: str, flags: list[str]) -> subprocess.CompletedProcess[str]:
     with tempfile.TemporaryDirectory() as folder:
         probe = Path(folder, "probe.cpp")
         probe.write_text(source)
         command = [*compiler(), STANDARD, *flags, "-fsyntax-only", str(probe)]
-        done = subprocess.run(command, capture_output=True, text=True)
+        return subprocess.run(command, capture_output=True, text=True)
+
+
+def scheduling_flags() -> list[str]:
+    """GCC on x86 interleaves independent chains of instructions only if asked. Clang always does."""
+    flags = ["-fschedule-insns", "-fsched-pressure"]
+    return flags if shutil.which(compiler()[0]) and not _try("", flags).returncode else []
+
+
+def _require(what: str, remedy: str, source: str, flags: list[str]) -> None:
+    done = _try(source, flags)
     if done.returncode:
         sys.exit(
             f"{done.stderr}\ntorch_foreach needs {what}, which `{shlex.join(compiler())}` lacks. "

@@ -38,6 +38,7 @@ struct Instruction {
   uint16_t out = 0;
   uint16_t in[kMaxInputs] = {};
   uint8_t arity = 0;
+  bool streams = false;  // the kernel may write past the cache; see Note [Streaming stores]
   uint16_t scalars = 0;  // bit k: input k is a scalar
 
   constexpr bool is_scalar(int k) const { return (scalars >> k) & 1; }
@@ -65,14 +66,16 @@ inline void copy_scalar(void* to, const void* from, DType type) {
 }
 
 struct Reducer {
-  Kernel accumulate = nullptr;  // folds a tile into the Partial in its `out` slot
+  // Folds a tile into the Partial in its `out` slot. Indexed by the tile's dtype: the compute
+  // type, or one that the kernel widens as it loads.
+  Kernel accumulate[kDTypes] = {};
   void (*merge)(Partial& total, const Partial& next, double parameter) = nullptr;
   Word (*finish)(const Partial&, double parameter) = nullptr;  // a double or an int64_t
 };
 
 struct OpKernels {
   Kernel elementwise[kComputeTypes] = {};
-  Kernel bfloat16 = nullptr;  // the float32 kernel or `accumulate`, on tiles of bfloat16
+  Kernel bfloat16 = nullptr;  // the float32 kernel, on tiles of bfloat16
   Reducer reducer[kComputeTypes] = {};
 };
 

@@ -51,6 +51,7 @@ struct Pass {
   bool copies = false;  // its one instruction moves a port to another of the same dtype
   int tile = 0;         // how many elements each instruction takes at a time
   int widest = 1;       // the largest element size in any slot
+  int bytes = 0;        // of all its ports, for each element
   int cost = 0;         // for each element, in the unit of kRowCost
 };
 

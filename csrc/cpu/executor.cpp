@@ -2,10 +2,12 @@
 #include "cpu/executor.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/prefetch.h"
 #include "cpu/scalars.h"
 #include "cpu/split.h"
+#include "cpu/streaming.h"
 #include "cpu/tiles.h"
 
 namespace foreach {
@@ -21,10 +23,15 @@ void run_scalar_stage(Plan& plan, std::span<const Row> rows, int passes_left) {
   ScalarRunner& runner = ScalarRunner::of_this_thread();
   const Word* done = nullptr;
   for (const Row& row : rows) {
+    Word* cells = plan.cells.data() + row.cells;
+    if (cells == done && row.repeats && !row.program->divides_integers) continue;
     const int index = own_index(row, passes_left);
     if (index < 0) continue;
     const ScalarStage& stage = row.program->stages[index];
-    Word* cells = plan.cells.data() + row.cells;
+    if (stage.code.empty() && stage.divisors.empty()) {
+      done = cells;
+      continue;
+    }
     if (index == 0 && row.repeats && done) {
       if (cells != done) std::copy_n(done, row.program->cells.size(), cells);
     } else if (cells != done) {
@@ -41,16 +48,9 @@ void run_scalar_stage(Plan& plan, std::span<const Row> rows, int passes_left) {
 // An entry is reduced in pieces whose bounds depend on its size alone. Threads take whole pieces,
 // and the partial results are merged in order. So neither the thread count nor the rest of the
 // list can change a bit. The pieces grow with the entry, which bounds the memory for partials.
-int64_t piece_of(const Row& row, const Pass& pass) {
-  constexpr int64_t kMaxPieces = 512;
-  return pass.reductions.empty() ? kChunk : (row.numel / (kChunk * kMaxPieces) + 1) * kChunk;
-}
-
-// The hardware cannot guess where the next tensor lies.
-void prefetch_start(const Plan& plan, const Row& row) {
-  for (size_t port = 0; port < row.program->ports.size(); ++port) {
-    prefetch(plan.data[row.data + port], std::min<int64_t>(row.numel * 4, 512));
-  }
+int64_t piece_of(int64_t numel, bool reduces) {
+  constexpr int64_t kMaxPieces = 512, kLeast = 4 * kChunk;
+  return reduces ? (numel / (kLeast * kMaxPieces) + 1) * kLeast : kChunk;
 }
 
 // What comes after element `end` of the first row, if it is dense and of the same program.
@@ -62,67 +62,106 @@ TileRunner::Stretch following(const Plan& plan, std::span<const Row> rows, int64
   return {&plan.data[row.data], goes_on ? end : 0, row.numel};
 }
 
-int run_pass(Plan& plan, std::span<const Row> rows, int passes_left) {
-  struct Job {
-    const Pass* pass;  // null for a row that has not started yet
-    int64_t piece;
-    size_t first_partial;
-  };
-  std::vector<Job> jobs;
-  jobs.reserve(rows.size());
-  Split split(rows.size());
-  size_t partial_count = 0;
-  for (const Row& row : rows) {
-    const int index = own_index(row, passes_left);
-    if (index < 0) {
-      jobs.push_back({});
-      split.add(0, 0);
-      continue;
-    }
-    const Pass& pass = row.program->passes[index];
-    const int64_t piece = piece_of(row, pass);
-    const int64_t pieces = row.numel <= piece ? row.numel > 0 : (row.numel + piece - 1) / piece;
-    jobs.emplace_back(&pass, piece, partial_count);
-    split.add(pieces, row.numel * (pass.cost + (row.layout < 0 ? 0 : kStridedCost)));
-    partial_count += pieces * pass.reductions.size();
-  }
+// One pass over all rows.
+class Sweep {
+ public:
+  Sweep(Plan& plan, std::span<const Row> rows, int passes_left)
+      : plan_(plan), rows_(rows), passes_left_(passes_left), split_(rows.size()) {}
 
-  std::vector<Partial> partials(partial_count);
-  const int threads = split.run([&](Split::Position from, Split::Position to) {
-    TileRunner runner;
-    split.each(from, to, [&](size_t j, int64_t first, int64_t last) {
-      const Row& row = rows[j];
-      const auto [pass, piece, first_partial] = jobs[j];
-      const Layout* layout = row.layout < 0 ? nullptr : &plan.layouts[row.layout];
-      const size_t reductions = pass->reductions.size();
-      const int64_t step = reductions ? 1 : last - first;
-      if (j + 2 < rows.size()) prefetch_start(plan, rows[j + 2]);
-      runner.bind(*row.program, *pass, plan.cells.data() + row.cells);
-      for (int64_t p = first; p < last; p += step) {
-        const int64_t end = std::min((p + step) * piece, row.numel);
-        if (pass->code.size() > 1) runner.expect(following(plan, rows.subspan(j), end));
-        runner.run(&plan.data[row.data], layout, p * piece, end,
-                   partials.data() + first_partial + p * reductions);
+  // Returns how many threads took part.
+  int run() {
+    int64_t bytes = 0;
+    size_t partial_count = 0;
+    each_run(0, rows_.size(), [&](const Pass* pass, size_t first, size_t last) {
+      const int cost = pass ? pass->cost : 0, width = pass ? pass->bytes : 0;
+      const size_t reductions = pass ? pass->reductions.size() : 0;
+      if (reductions) first_partials_.resize(rows_.size());
+      for (size_t r = first; r < last; ++r) {
+        const int64_t numel = pass ? rows_[r].numel : 0, piece = piece_of(numel, reductions);
+        const int64_t pieces = numel <= piece ? numel > 0 : (numel + piece - 1) / piece;
+        split_.add(pieces, numel * (cost + (rows_[r].layout < 0 ? 0 : kStridedCost)));
+        bytes += numel * width;
+        if (reductions)
+          first_partials_[r] = std::exchange(partial_count, partial_count + pieces * reductions);
       }
     });
-  });
+    partials_.resize(partial_count);
+    const bool streams = bytes > streaming::kShareBytes * split_.shares();
+    const int threads = split_.run([&](Position from, Position to) {
+      TileRunner runner(streams);
+      each_run(from.job, std::min(to.job + 1, rows_.size()),
+               [&](const Pass* pass, size_t first, size_t last) {
+                 if (pass)
+                   run_rows(runner, *pass, std::max(from, {first, 0}), std::min(to, {last, 0}));
+               });
+    });
+    each_run(0, first_partials_.size(), [&](const Pass* pass, size_t first, size_t last) {
+      for (size_t r = 0; pass && r < pass->reductions.size(); ++r) finish(*pass, r, first, last);
+    });
+    return threads;
+  }
 
-  for (size_t j = 0; j < rows.size(); ++j) {
-    if (!jobs[j].pass) continue;
-    Word* cells = plan.cells.data() + rows[j].cells;
-    const auto& reductions = jobs[j].pass->reductions;
-    for (size_t r = 0; r < reductions.size(); ++r) {
-      const double parameter = parameter_of(reductions[r], cells);
-      Partial total;
-      for (size_t p = jobs[j].first_partial + r; total.count < rows[j].numel;
-           p += reductions.size()) {
-        reductions[r].reducer->merge(total, partials[p], parameter);
-      }
-      cells[reductions[r].result] = reductions[r].reducer->finish(total, parameter);
+ private:
+  using Position = Split::Position;
+
+  // Calls `visit(pass, first, last)` for each run of rows with one program, so that a small row
+  // costs little more than its kernels. The pass is null for rows that have not started yet.
+  void each_run(size_t begin, size_t end, auto visit) const {
+    for (size_t first = begin, last = begin; first < end; first = last) {
+      const Program* program = rows_[first].program;
+      while (last < end && rows_[last].program == program) ++last;
+      const int index = own_index(rows_[first], passes_left_);
+      visit(index < 0 ? nullptr : &program->passes[index], first, last);
     }
   }
-  return threads;
-}
+
+  void run_rows(TileRunner& runner, const Pass& pass, Position from, Position to) {
+    const std::span<const Row> rows = rows_;
+    const Program& program = *rows[from.job].program;
+    const size_t reductions = pass.reductions.size(), ports = program.ports.size();
+    const bool prefetches_tiles = pass.code.size() > 1;
+    char* const* const data = plan_.data.data();
+    const Word* const cells = plan_.cells.data();
+    split_.each(from, to, [&](size_t r, int64_t first, int64_t last) {
+      const Row& row = rows[r];
+      // The hardware cannot guess where the next tensor lies.
+      for (size_t port = 0; r + kRowsAhead < to.job && port < ports; ++port)
+        prefetch(data[rows[r + kRowsAhead].data + port], 256);
+      const Layout* layout = row.layout < 0 ? nullptr : &plan_.layouts[row.layout];
+      const int64_t piece = piece_of(row.numel, reductions), step = reductions ? 1 : last - first;
+      runner.bind(program, pass, cells + row.cells);
+      for (int64_t p = first; p < last; p += step) {
+        const int64_t end = std::min((p + step) * piece, row.numel);
+        if (prefetches_tiles) runner.expect(following(plan_, rows.subspan(r), end));
+        runner.run(data + row.data, layout, p * piece, end,
+                   reductions ? &partials_[first_partials_[r] + p * reductions] : nullptr);
+      }
+    });
+  }
+
+  void finish(const Pass& pass, size_t index, size_t first, size_t last) {
+    const Pass::Reduction reduction = pass.reductions[index];
+    for (size_t r = first; r < last; ++r) {
+      const int64_t numel = rows_[r].numel;
+      Word* const cells = plan_.cells.data() + rows_[r].cells;
+      const double parameter = parameter_of(reduction, cells);
+      Partial nothing;
+      Partial& total = numel ? partials_[first_partials_[r] + index] : nothing;
+      for (const Partial* next = &total; total.count < numel;)
+        reduction.reducer->merge(total, *(next += pass.reductions.size()), parameter);
+      cells[reduction.result] = reduction.reducer->finish(total, parameter);
+    }
+  }
+
+  static constexpr size_t kRowsAhead = 3;
+
+  Plan& plan_;
+  const std::span<const Row> rows_;
+  const int passes_left_;
+  Split split_;
+  std::vector<size_t> first_partials_;  // by row; empty if none reduces
+  std::vector<Partial> partials_;
+};
 
 void store_scalars(const Plan& plan, std::span<const Row> rows) {
   for (const Row& row : rows) {
@@ -137,14 +176,21 @@ void store_scalars(const Plan& plan, std::span<const Row> rows) {
 
 int execute(Plan& plan, std::span<const Row> rows) {
   size_t passes = 0;
-  for (const Row& row : rows) passes = std::max(passes, row.program->passes.size());
+  bool ends_in_scalars = false;
+  for (const Program* last = nullptr; const Row& row : rows) {
+    if (std::exchange(last, row.program) == row.program) continue;
+    passes = std::max(passes, last->passes.size());
+    ends_in_scalars |= !last->scalar_outputs.empty() || last->divides_integers;
+  }
   int threads = 1;
   for (int left = passes; left > 0; --left) {
     run_scalar_stage(plan, rows, left);
-    threads = std::max(threads, run_pass(plan, rows, left));
+    threads = std::max(threads, Sweep(plan, rows, left).run());
   }
-  run_scalar_stage(plan, rows, 0);
-  store_scalars(plan, rows);
+  if (ends_in_scalars) {
+    run_scalar_stage(plan, rows, 0);
+    store_scalars(plan, rows);
+  }
   return threads;
 }
 

@@ -23,10 +23,13 @@ Split::Position Split::start(int share, int shares) const {
   return {static_cast<size_t>(&job - jobs_.data()), std::llround(part * job.units)};
 }
 
+int Split::shares() const {
+  if (shareable_ < 2 * kThreadWork) return 1;
+  return std::min<int64_t>(shareable_ / kThreadWork, at::get_num_threads());
+}
+
 int Split::run(c10::function_ref<void(Position, Position)> work) const {
-  const int shares = shareable_ < 2 * kThreadWork
-                         ? 1
-                         : std::min<int64_t>(shareable_ / kThreadWork, at::get_num_threads());
+  const int shares = this->shares();
   if (shares == 1) {
     work({0, 0}, {jobs_.size(), 0});
     return 1;

@@ -16,12 +16,16 @@ inline constexpr int64_t kHandOverCost = 2000;   // of moving its row to another
 inline constexpr int64_t kStridedCost = 8;       // of gathering an element
 inline constexpr int64_t kThreadWork = 100'000;  // the least that pays for waking a thread
 
+inline constexpr size_t kCachedJobs = 8192;
+
 // A sequence of jobs, each a number of equal units. Cuts fall between units, inside jobs too.
 class Split {
  public:
   struct Position {
     size_t job;
     int64_t unit;
+
+    auto operator<=>(const Position&) const = default;
   };
 
   explicit Split(size_t jobs) { jobs_.reserve(jobs); }
@@ -29,8 +33,13 @@ class Split {
   void add(int64_t units, int64_t cost) {
     jobs_.emplace_back(total_, units);
     total_ += cost + kRowCost;
-    shareable_ += std::max<int64_t>(cost - kHandOverCost, 0);
+    // A very long list has left this core's cache, so no core is nearer to it than another.
+    shareable_ +=
+        jobs_.size() > kCachedJobs ? cost + kRowCost : std::max<int64_t>(cost - kHandOverCost, 0);
   }
+
+  // How many threads the work pays for.
+  int shares() const;
 
   // Where share number `share` of `shares` starts. Share `shares` starts at the end.
   Position start(int share, int shares) const;

@@ -7,6 +7,7 @@
 
 #include "core/prefetch.h"
 #include "cpu/library.h"
+#include "cpu/streaming.h"
 #include "cpu/strided.h"
 
 namespace foreach {
@@ -29,39 +30,37 @@ void splat(Word word, int size, char* cell) {
 
 }  // namespace
 
-void TileRunner::bind(const Program& program, const Pass& pass, const Word* cells) {
+void TileRunner::set_pass(const Program& program, const Pass& pass) {
   const size_t ports = program.ports.size(), constants = pass.constants.size();
-  if (&pass != pass_) {
-    program_ = &program;
-    pass_ = &pass;
-    cells_ = nullptr;
-    buffer_bytes_ = pass.tile * pass.widest + kLine;  // the extra line spreads them over cache sets
-    const size_t first_buffer = ports + constants + pass.reductions.size();
-    const size_t slot_bytes = (first_buffer + pass.buffers) * sizeof(char*);
-    char* next =
-        scratch(constants * kCellBytes + (pass.buffers + ports) * buffer_bytes_ + slot_bytes);
-    const auto take = [&](size_t bytes) { return std::exchange(next, next + bytes); };
-    char* const constant_cells = take(constants * kCellBytes);
-    char* const buffers = take(pass.buffers * buffer_bytes_);
-    port_buffers_ = take(ports * buffer_bytes_);
-    slots_ = reinterpret_cast<char**>(take(slot_bytes));
-    for (size_t c = 0; c < constants; ++c) slots_[ports + c] = constant_cells + c * kCellBytes;
-    for (int b = 0; b < pass.buffers; ++b) slots_[first_buffer + b] = buffers + b * buffer_bytes_;
-  }
-  if (cells != cells_) {
-    cells_ = cells;
-    for (size_t c = 0; c < constants; ++c) {
-      splat(cells[pass.constants[c].cell], pass.constants[c].size, slots_[ports + c]);
-    }
-  }
+  program_ = &program;
+  pass_ = &pass;
+  cells_ = nullptr;
+  lone_ = pass.code.size() == 1 && !program.draws;
+  buffer_bytes_ = pass.tile * pass.widest + kLine;  // the extra line spreads them over cache sets
+  const size_t first_buffer = ports + constants + pass.reductions.size();
+  const size_t slot_bytes = (first_buffer + pass.buffers) * sizeof(char*);
+  char* next =
+      scratch(constants * kCellBytes + (pass.buffers + ports) * buffer_bytes_ + slot_bytes);
+  const auto take = [&](size_t bytes) { return std::exchange(next, next + bytes); };
+  char* const constant_cells = take(constants * kCellBytes);
+  char* const buffers = take(pass.buffers * buffer_bytes_);
+  port_buffers_ = take(ports * buffer_bytes_);
+  slots_ = reinterpret_cast<char**>(take(slot_bytes));
+  partial_slots_ = slots_ + ports + constants;
+  for (size_t c = 0; c < constants; ++c) slots_[ports + c] = constant_cells + c * kCellBytes;
+  for (int b = 0; b < pass.buffers; ++b) slots_[first_buffer + b] = buffers + b * buffer_bytes_;
 }
 
-void TileRunner::run(char* const* data, const Layout* layout, int64_t begin, int64_t end,
-                     Partial* partials) {
-  char** partial_slots = slots_ + program_->ports.size() + pass_->constants.size();
-  for (size_t r = 0; r < pass_->reductions.size(); ++r) {
-    partial_slots[r] = reinterpret_cast<char*>(partials + r);
+void TileRunner::set_constants(const Word* cells) {
+  char** slot = slots_ + program_->ports.size();
+  for (const auto [cell, size] : pass_->constants) {
+    if (!cells_ || cells[cell] != cells_[cell]) splat(cells[cell], size, *slot);
+    ++slot;
   }
+  cells_ = cells;
+}
+
+void TileRunner::run_any(char* const* data, const Layout* layout, int64_t begin, int64_t end) {
   if (layout && pass_->copies) return copy(data, *layout, {begin, end - begin});
   if (layout && layout->transposes) return run_panels(data, *layout, {begin, end - begin});
   if (!layout) {
@@ -75,17 +74,12 @@ void TileRunner::run(char* const* data, const Layout* layout, int64_t begin, int
 
 void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
   const Pass& pass = *pass_;
-  const int64_t instructions = pass.code.size();
-  // A lone instruction needs no buffer, so its tiles can be longer. Noise needs them aligned.
-  const int64_t tile = instructions == 1 && !program_->draws ? 16 * kChunk : pass.tile;
+  const int64_t instructions = pass.code.size(), tile = pass.tile;
+  if (lone_) return run_lone(data, begin, end);
   for (int64_t at = begin; at < end; at += tile) {
     const Span span{at, std::min(tile, end - at)};
     for (const Pass::Access& access : pass.accesses) {
       slots_[access.port] = data[access.port] + at * access.size;
-    }
-    if (instructions == 1) {  // a plain stream, which the hardware follows unaided
-      pass.code[0].kernel(pass.code[0], slots_, span);
-      continue;
     }
     // Memory would idle while later instructions work in L1. So each asks for its share of a tile
     // that is still to come, in this stretch or the next, to be brought as far as L2.
@@ -102,6 +96,15 @@ void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
       ins.kernel(ins, slots_, span);
     }
   }
+}
+
+// A lone instruction needs no buffer, so its tiles can be long. The hardware follows it unaided.
+void TileRunner::run_lone(char* const* data, int64_t begin, int64_t end) {
+  Instruction ins = pass_->code[0];
+  ins.streams = streams_ && streaming::suits(*pass_, data, {begin, end - begin});
+  for (int64_t at = begin; at < end; at += kLongTile)
+    run_tile(ins, data, {at, std::min(kLongTile, end - at)});
+  if (ins.streams) streaming::finish();
 }
 
 void TileRunner::copy(char* const* data, const Layout& layout, Span span) const {

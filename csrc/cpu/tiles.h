@@ -22,11 +22,24 @@ inline int tile_for(const Pass& pass) {
 
 class TileRunner {
  public:
+  // With `streams`, passes that suit it write past the cache.
+  explicit TileRunner(bool streams = false) : streams_(streams) {}
+
   // Sets the pass and its constants. It costs nothing if they are those of the last call.
-  void bind(const Program& program, const Pass& pass, const Word* cells);
+  void bind(const Program& program, const Pass& pass, const Word* cells) {
+    if (&pass != pass_) set_pass(program, pass);
+    if (cells != cells_) set_constants(cells);
+  }
 
   // `data` holds the address of each port's first element. A null `layout` means dense.
-  void run(char* const* data, const Layout* layout, int64_t begin, int64_t end, Partial* partials);
+  void run(char* const* data, const Layout* layout, int64_t begin, int64_t end, Partial* partials) {
+    for (size_t r = 0; partials && r < pass_->reductions.size(); ++r)
+      partial_slots_[r] = reinterpret_cast<char*>(partials + r);
+    // A small entry is often one kernel call, and anything more would be much of its cost.
+    if (lone_ && !layout && end - begin < kLongTile && (end - begin) % kBlock == 0)
+      return run_tile(pass_->code[0], data, {begin, end - begin});
+    run_any(data, layout, begin, end);
+  }
 
   // Elements of dense ports.
   struct Stretch {
@@ -38,17 +51,32 @@ class TileRunner {
   void expect(Stretch next) { next_ = next; }
 
  private:
+  static constexpr int64_t kLongTile = 16 * kChunk;
+
+  void set_pass(const Program& program, const Pass& pass);
+  void set_constants(const Word* cells);
+  void run_any(char* const* data, const Layout* layout, int64_t begin, int64_t end);
+  void run_tile(const Instruction& ins, char* const* data, Span tile) {
+    char** const slots = slots_;
+    for (const Pass::Access& access : pass_->accesses)
+      slots[access.port] = data[access.port] + tile.start * access.size;
+    ins.kernel(ins, slots, tile);
+  }
   void run_dense(char* const* data, int64_t begin, int64_t end);
+  void run_lone(char* const* data, int64_t begin, int64_t end);
   void copy(char* const* data, const Layout& layout, Span span) const;
   void run_panels(char* const* data, const Layout& layout, Span span);
   void run_buffered(char* const* data, const Layout* layout, Span tile);
   char* port_buffer(int port) const { return port_buffers_ + port * buffer_bytes_; }
 
+  bool streams_;
   const Program* program_ = nullptr;
   const Pass* pass_ = nullptr;
   const Word* cells_ = nullptr;
+  bool lone_ = false;  // the pass is one instruction, which does not mind where its tiles start
   Stretch next_;
   char** slots_ = nullptr;
+  char** partial_slots_ = nullptr;
   char* port_buffers_ = nullptr;
   int64_t buffer_bytes_ = 0;
 };

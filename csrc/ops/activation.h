@@ -7,13 +7,7 @@
 
 namespace foreach::ops {
 
-// Evaluates the polynomial with these coefficients, highest power first.
-template <class V>
-V polynomial(V x, double leading, auto... rest) {
-  V sum = splat<V>(leading);
-  ((sum = mul_add(sum, x, splat<V>(rest))), ...);
-  return sum;
-}
+using simd::polynomial;
 
 // A value and what rounding took from it, for formulas whose errors would otherwise pile up.
 template <class V>
@@ -22,25 +16,40 @@ struct Twofold {
   V low;
 };
 
+// e ** x in float32 as 2 ** n * (1 + rise), for |x| <= 105.
+struct Growth {
+  simd::F32 n, rise;
+
+  explicit Growth(simd::F32 x) {
+    using V = simd::F32;
+    n = mul_add(x, splat<V>(std::numbers::log2e), splat<V>(kShift)) - kShift;
+    const V r = mul_add(n, splat<V>(-kLn2Low), mul_add(n, splat<V>(-kLn2High), x));
+    const V taylor = polynomial(r, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2);
+    rise = mul_add(r * r, taylor, r);
+  }
+
+  // v * 2 ** n, for n <= 0.
+  static simd::F32 scaled(simd::F32 v, simd::F32 n) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_scalef_ps(-1, v, n);
+#else
+    // 2 ** n comes in two factors, so that subnormal results are rounded just once.
+    return v * std::bit_cast<simd::F32>(simd::bits(n + (kShift + 127 + 64)) << 23) * 0x1p-64f;
+#endif
+  }
+
+ private:
+  static constexpr float kShift =
+      0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+};
+
 // e ** x for x <= 0. The narrow range makes it much cheaper than a general exp.
 template <class V>
 Twofold<V> decay_twofold(V x) {
   if constexpr (simd::kSingle<V>) {
-    constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-    constexpr float kShift = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    x = simd::greater(x, splat<V>(-105));
-    const V shifted = mul_add(x, splat<V>(std::numbers::log2e), splat<V>(kShift));
-    const V n = shifted - kShift;
-    const V r = mul_add(n, splat<V>(-kLn2Low), mul_add(n, splat<V>(-kLn2High), x));
-    const V taylor = polynomial(r, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2);
-    const V rise = mul_add(r * r, taylor, r), high = rise + 1;
-#if defined(__AVX512F__)
-    return {_mm512_scalef_ps(high, n), _mm512_scalef_ps(1 - high + rise, n)};
-#else
-    // 2 ** n comes in two factors, so that subnormal results are rounded just once.
-    const V power = std::bit_cast<V>((simd::bits(shifted) + 127 + 64) << 23);
-    return {high * power * 0x1p-64f, (1 - high + rise) * (power * 0x1p-64f)};
-#endif
+    const auto [n, rise] = Growth(simd::greater(x, splat<V>(-105)));
+    const V high = rise + 1;
+    return {Growth::scaled(high, n), Growth::scaled(1 - high + rise, n)};
   } else {
     return {sleef_exp(x), V{}};
   }
@@ -98,6 +107,20 @@ V gated(V factor, V z) {
   return gated(factor, decay_twofold(-simd::abs(z)), z < 0);
 }
 
+// The same within 1.7 ULP, in half the work.
+template <class V>
+V logistic(V factor, V z) {
+  if constexpr (simd::kSingle<V>) {
+    // With powers of two taken out, the top is exact and the bottom is rounded just once.
+    const auto [n, rise] = Growth(-simd::lesser(simd::greater(z, splat<V>(-105)), splat<V>(105)));
+    const V one = splat<V>(1), small = Growth::scaled(one, -simd::abs(n)), sum = 1 + small;
+    return (z < 0 ? factor * small : factor) /
+           (sum + mul_add(z < 0 ? one : small, rise, 1 - sum + small));
+  } else {
+    return gated(factor, z);
+  }
+}
+
 // The derivative of x * sigmoid(z), given x times the derivative of z.
 template <class V>
 V gated_dx(V z, V x_dz) {
@@ -116,8 +139,8 @@ V gelu_cubic(V x, double cubic) {
 inline constexpr double kGeluCubic = 0.044715, kGeluSlope = 1.702;
 
 inline constexpr auto relu = []<class V>(V x) { return simd::greater(x, V{}); };
-inline constexpr auto sigmoid = []<class V>(V x) { return gated(splat<V>(1), x); };
-inline constexpr auto silu = [](auto x) { return gated(x, x); };
+inline constexpr auto sigmoid = []<class V>(V x) { return logistic(splat<V>(1), x); };
+inline constexpr auto silu = [](auto x) { return logistic(x, x); };
 inline constexpr auto silu_dx = [](auto x) { return gated_dx(x, x); };
 
 inline constexpr auto gelu = [](auto x) { return x * normal_cdf(x); };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/libm.h"
+#include "ops/widened.h"
 
 namespace foreach::ops {
 
@@ -62,8 +63,8 @@ inline constexpr auto hypot = []<class V>(V a, V b) {
   return ((simd::abs(a) == infinity) | (simd::abs(b) == infinity)) ? infinity : length;
 };
 
-inline constexpr auto minimum = [](auto a, auto b) { return ((b < a) | (b != b)) ? b : a; };
-inline constexpr auto maximum = [](auto a, auto b) { return ((b > a) | (b != b)) ? b : a; };
+inline constexpr auto minimum = [](auto a, auto b) { return b != b ? b : simd::lesser(a, b); };
+inline constexpr auto maximum = [](auto a, auto b) { return b != b ? b : simd::greater(a, b); };
 inline constexpr auto clamp_min = maximum;
 inline constexpr auto clamp_max = minimum;
 inline constexpr auto clamp = [](auto x, auto low, auto high) {
@@ -160,7 +161,9 @@ bool map_tile(auto functor, const char* in, char* out, int64_t count) {
 struct Pow {
   template <class V>
   V operator()(V base, V exponent) const {
-    if constexpr (kFloating<V>) {
+    if constexpr (simd::kSingle<V>) {
+      return widened::pow(base, exponent);
+    } else if constexpr (kFloating<V>) {
       return SLEEF(pow, u10)(base, exponent);
     } else {
       const V one = splat<V>(1);

@@ -57,6 +57,24 @@ inline constexpr int (*MKL_Set_Num_Threads_Local)(int) = nullptr;
 
 namespace foreach::ops {
 
+// A functor that is a routine of our own in float32, and `Twice` in float64.
+template <auto single, class Twice>
+struct ByPrecision {
+  template <class V>
+  V operator()(V first, auto... rest) const {
+    if constexpr (simd::kSingle<V>) {
+      return single(first, rest...);
+    } else {
+      return Twice{}(first, rest...);
+    }
+  }
+};
+
+template <auto single, class Twice>
+constexpr ByPrecision<single, Twice> in_float32_or(Twice) {
+  return {};
+}
+
 template <class T>
 using MklRoutine = void (*)(int, const T*, T*, long long);
 

@@ -61,7 +61,7 @@ struct Recipe {
 };
 
 inline constexpr auto kRecipes = [] {
-  std::array<Recipe, 16> recipes;
+  std::array<Recipe, 18> recipes;
   int count = 0;
   for (std::string_view clip : {"", "g=mul g $"}) {
     for (std::string_view decay : {"", "P=mul P $"}) {
@@ -80,6 +80,9 @@ inline constexpr auto kRecipes = [] {
   recipes[count++] = {"g=add g P $; P=sub P g $"};
   for (std::string_view decay : {"", "g=add g P $"}) {  // Adagrad
     recipes[count++] = {decay, "S=addcmul S g g $; t=sqrt S; t=add t $ $; P=addcdiv P g t $"};
+  }
+  for (std::string_view decay : {"", "P=mul P $"}) {  // Lion
+    recipes[count++] = {decay, "t=lerp g M $; t=sign t; P=sub P t $; M=lerp M g $"};
   }
   return recipes;
 }();

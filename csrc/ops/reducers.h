@@ -4,13 +4,12 @@
 #include <algorithm>
 #include <functional>
 
-#include "core/prefetch.h"
 #include "ops/arithmetic.h"
 #include "ops/formats.h"
 
 namespace foreach::ops {
 
-// One tile of a reducer's operands, which are stored as S: that is T, or bfloat16 for float.
+// One tile of a reducer's operands, which are stored as S: that is T, or a narrower float.
 template <class T, class S>
 struct Tile {
   using V = simd::Vec<T>;
@@ -21,9 +20,15 @@ struct Tile {
 
   static V widened(const S* from) {
     if constexpr (std::is_same_v<S, T>) {
-      return simd::load<V>(from);
-    } else {
+      return simd::load_in_halves<V>(from);
+    } else if constexpr (std::is_same_v<S, float>) {
+      return simd::as_double(simd::load<simd::HalfF32>(from));
+    } else if constexpr (simd::kSingle<V>) {
       return std::bit_cast<V>(simd::load_halves(from) << 16);
+    } else {
+      const auto codes = simd::load<simd::Vec<uint16_t, simd::kBytes / 4>>(from);
+      const auto bits = __builtin_convertvector(codes, simd::Vec<uint32_t, simd::kBytes / 2>) << 16;
+      return simd::as_double(std::bit_cast<simd::HalfF32>(bits));
     }
   }
   V at(int64_t i) const { return widened(x + i); }
@@ -34,8 +39,6 @@ struct Tile {
     V a = splat<V>(start), b = a, c = a, d = a;
     int64_t i = first;
     for (; i + 4 * kLanes <= last; i += 4 * kLanes) {
-      prefetch<kL2>(x + i + 4096 / sizeof(S),
-                    4 * kLanes * sizeof(S));  // the hardware stops at a page
       a = step(a, i), b = step(b, i + kLanes);
       c = step(c, i + 2 * kLanes), d = step(d, i + 3 * kLanes);
     }

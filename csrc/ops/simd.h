@@ -71,6 +71,17 @@ void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// With `streams` the store may go past the cache, and must be aligned.
+template <class V>
+void store(void* to, V v, [[maybe_unused]] bool streams) {
+#if defined(__AVX2__)  // narrower ones are slower than ordinary stores
+  if constexpr (sizeof v == kBytes) {
+    if (streams) return FOREACH_X86(stream_ps)(static_cast<float*>(to), std::bit_cast<F32>(v));
+  }
+#endif
+  store(to, v);
+}
+
 template <class V>
 V splat(auto value) {
   return static_cast<Lane<V>>(value) - V{};  // x - 0 keeps the sign of a zero; x + 0 does not
@@ -181,6 +192,14 @@ V mul_add(V a, V b, V c) {
   }
 }
 
+// Evaluates the polynomial with these coefficients, highest power first.
+template <class V>
+V polynomial(V x, double leading, auto... rest) {
+  V sum = splat<V>(leading);
+  ((sum = mul_add(sum, x, splat<V>(rest))), ...);
+  return sum;
+}
+
 // The values are x86's encoding of the rounding modes.
 enum Rounding { kNearest, kDown, kUp, kTowardsZero };
 
@@ -226,22 +245,45 @@ inline U32 load_halves(const void* from) {
 #endif
 }
 
+using HalfF32 = Vec<float, kBytes / 2>;
 struct Halves {
-  Vec<float, kBytes / 2> of[2];
+  HalfF32 of[2];
 };
 
-inline F64 half_as_double(F32 v, int half) {
-#if defined(__AVX2__)
-  return FOREACH_X86(cvtps_pd)(std::bit_cast<Halves>(v).of[half]);  // GCC would split it again
+// Zen 4 reads a long stream a tenth faster in loads of 32 bytes than in loads of 64.
+template <class V>
+V load_in_halves(const void* from) {
+#if defined(__AVX512F__)
+  const auto* halves = static_cast<const HalfF32*>(from);
+  return (V)_mm512_insertf32x8(_mm512_castps256_ps512(load<HalfF32>(halves)),
+                               load<HalfF32>(halves + 1), 1);
 #else
-  return __builtin_convertvector(std::bit_cast<Halves>(v).of[half], F64);
+  return load<V>(from);
 #endif
 }
 
+inline F64 as_double(HalfF32 v) {
+#if defined(__AVX512F__)  // GCC would split the portable form, and GCC 12 warns of the unmasked one
+  return _mm512_maskz_cvtps_pd(-1, v);
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(v);
+#else
+  return __builtin_convertvector(v, F64);
+#endif
+}
+
+inline F64 half_as_double(F32 v, int half) { return as_double(std::bit_cast<Halves>(v).of[half]); }
+
 inline F32 from_doubles(F64 low, F64 high) {
-  using Half = Vec<float, kBytes / 2>;
-  return std::bit_cast<F32>(
-      Halves{{__builtin_convertvector(low, Half), __builtin_convertvector(high, Half)}});
+  const HalfF32 a = __builtin_convertvector(low, HalfF32),
+                b = __builtin_convertvector(high, HalfF32);
+#if defined(__AVX512F__)  // GCC would join them in memory
+  return _mm512_insertf32x8(_mm512_castps256_ps512(a), b, 1);
+#elif defined(__AVX2__)
+  return _mm256_set_m128(b, a);
+#else
+  return std::bit_cast<F32>(Halves{{a, b}});
+#endif
 }
 
 // Applies a float64 function to each half of float32 vectors, and rounds the results.

@@ -7,6 +7,9 @@
 
 namespace foreach::ops {
 
+// log(2) in two parts. The first is so short that its product with an exponent is exact.
+inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+
 MKL_OR_SLEEF(log, Ln, u10);
 MKL_OR_SLEEF(log2, Log2, u10);
 MKL_OR_SLEEF(log10, Log10, u10);
@@ -23,8 +26,8 @@ DECLARE_MKL(Exp)
 
 inline constexpr auto sleef_exp = SLEEF(exp, u10);
 inline constexpr auto exp2 = SLEEF(exp2, u10);
-inline constexpr auto expm1 = SLEEF(expm1, u10);
-inline constexpr auto atan2 = SLEEF(atan2, u10);
+inline constexpr auto expm1 = in_float32_or<widened::expm1>(SLEEF(expm1, u10));
+inline constexpr auto atan2 = in_float32_or<widened::atan2>(SLEEF(atan2, u10));
 inline constexpr auto atanh = SLEEF(atanh, u10);
 
 // Some of Sleef's routines overflow early. Past `limit` in magnitude, the C library's serves.
@@ -35,16 +38,38 @@ V within(double limit, V x, auto vector_form, auto scalar_form) {
   return outside ? simd::each_lane(scalar_form, x) : vector_form(x);
 }
 
+inline simd::F32 log1p_float32(simd::F32 x) {
+  using V = simd::F32;
+  // 1 + x is 2 ** n * (1 + f), with 1 + f within a factor of sqrt(2) from 1.
+  constexpr int32_t kOne = std::bit_cast<int32_t>(1.f);
+  constexpr int32_t kLowest = std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
+  const auto power = (simd::bits(1 + x) - kLowest) & -(1 << 23);
+  const V unit = std::bit_cast<V>(kOne - simd::lesser(power, splat<simd::Mask<V>>(64 << 23)));
+  const V scaled = std::bit_cast<V>(simd::bits(x) - power), f = scaled + (unit - 1);
+  const V n = __builtin_convertvector(power >> 23, V);
+  // log(1 + f) is 2 * atanh(s), or f - half + s * (half + a series in s, here a Chebyshev fit).
+  const V s = f / (2 + f), square = s * s, half = 0.5f * f * f;
+  const V series = simd::polynomial(square, 2.958004617e-01, 3.998877843e-01, 6.666668504e-01);
+  // The large terms are added with their rounding errors kept.
+  const V whole = n * kLn2High, first = whole + f, second = first - half;
+  const V of_f = mul_add(unit - 1 - f + scaled, 1 - f, simd::fma(-0.5f * f, f, half));
+  const V lost = (whole - first + f) + (first - second - half) + of_f;
+  const V small = mul_add(s, mul_add(square, series, half), mul_add(n, splat<V>(kLn2Low), lost));
+  const V finite = simd::copysign(second + small, x);
+  const V edge = x == -1 ? splat<V>(-INFINITY) : splat<V>(NAN);
+  return x > -1 ? (x < INFINITY ? finite : x) : edge;
+}
+
 #define SLEEF_WITHIN(name, float_limit, double_limit)                                 \
   []<class V>(V x) {                                                                  \
     return within(simd::kSingle<V> ? float_limit : double_limit, x, SLEEF(name, u10), \
                   [](double lane) { return std::name(lane); });                       \
   }
-inline constexpr auto sinh = SLEEF_WITHIN(sinh, 88, 709);
-inline constexpr auto cosh = SLEEF_WITHIN(cosh, 88, 709);
+inline constexpr auto sinh = in_float32_or<widened::sinh>(SLEEF_WITHIN(sinh, 88, 709));
+inline constexpr auto cosh = in_float32_or<widened::cosh>(SLEEF_WITHIN(cosh, 88, 709));
 inline constexpr auto asinh = SLEEF_WITHIN(asinh, 1e18, 1e150);
 inline constexpr auto acosh = SLEEF_WITHIN(acosh, 1e18, 1e150);
-inline constexpr auto log1p = SLEEF_WITHIN(log1p, 1e37, 1e306);
+inline constexpr auto log1p = in_float32_or<log1p_float32>(SLEEF_WITHIN(log1p, 1e37, 1e306));
 inline constexpr auto lgamma = SLEEF_WITHIN(lgamma, 1e35, 1e304);
 
 struct Exp {

@@ -3,6 +3,8 @@
 
 #include <c10/core/DefaultDtype.h>
 
+#include <utility>
+
 #include "cpu/library.h"
 #include "cpu/scalars.h"
 #include "plan/dtypes.h"
@@ -11,7 +13,7 @@
 namespace foreach {
 namespace {
 
-void convert(Word word, DType from, void* to, DType dtype) {
+inline void convert(Word word, DType from, void* to, DType dtype) {
   if (from == dtype) return copy_scalar(to, &word, dtype);
   char* slots[] = {static_cast<char*>(to), reinterpret_cast<char*>(&word)};
   kernels().convert[index_of(from)][index_of(dtype)]({.out = 0, .in = {1}}, slots, {0, 1});
@@ -25,7 +27,8 @@ DType result_dtype(const Graph& graph, const Plan& plan) {
                                    : *native_dtype(c10::get_default_dtype_as_scalartype());
   }
   std::optional<DType> joint;
-  for (const Row& row : plan.rows) {
+  for (const Program* last = nullptr; const Row& row : plan.rows) {
+    if (std::exchange(last, row.program) == row.program) continue;
     DType own = row.program->result_types[0];
     if (graph.gather == Graph::Gather::Total && is_floating(own)) own = compute_type(own);
     if (joint != own) {
@@ -51,7 +54,7 @@ Word reduce_again(const Graph& graph, const Plan& plan, std::vector<Word>& value
   Partial total;
   char* slots[] = {reinterpret_cast<char*>(&total), reinterpret_cast<char*>(values.data()),
                    reinterpret_cast<char*>(&parameter)};
-  if (count > 0) reducer.accumulate({.out = 0, .in = {1, 2}}, slots, {0, count});
+  if (count > 0) reducer.accumulate[index_of(type)]({.out = 0, .in = {1, 2}}, slots, {0, count});
   return reducer.finish(total, parameter);
 }
 

@@ -189,7 +189,7 @@ class Lowering {
     for (int n : live) {
       if (checks_here(n)) {
         const Register divisor = operand(n, divisor_of(n), compute_type(types_[n].common));
-        const Register all = reduce(kOps[op_index("all")], {divisor}, DType::I64);
+        const Register all = reduce(kOps[op_index("all")], {divisor}, divisor.dtype, DType::I64);
         program_.stages[index + 1].divisors.push_back(all.index);
       }
       const bool elementwise = needed[n] && !types_[n].scalar && graph_.nodes[n].argument < 0;
@@ -238,18 +238,20 @@ class Lowering {
     const Op& op = flips_bools ? kOps[op_index("logical_not")] : *node.op;
     DType compute = compute_type(type.common);
     if ((type.scalar && !node.reduces()) || !computes_in(op, compute)) compute = wide_type(compute);
+    const DType loaded = node.reduces() ? reduced_as(node, compute) : compute;
 
     std::vector<Register> inputs;
     for (int input : node.inputs) {
       const bool is_parameter = std::ssize(inputs) >= op.operands;
       if (is_parameter || op.has(kNumbersFit)) require_fit(input, type.common);
       inputs.push_back(is_parameter && node.reduces() ? as(*values_[input], DType::F64)
-                                                      : operand(n, input, compute));
+                                                      : operand(n, input, loaded));
     }
     if (node.reduces()) {
       program_.row_major |= op.typing == Typing::Index;
       const bool is_index = op.typing == Typing::Index;
-      const Register result = reduce(op, inputs, is_index ? DType::I64 : wide_type(compute));
+      const Register result =
+          reduce(op, inputs, compute, is_index ? DType::I64 : wide_type(compute));
       return is_floating(type.dtype) ? result : as(result, type.dtype);
     }
     if (op.has(kPower) && !is_floating(type.common)) {
@@ -307,14 +309,23 @@ class Lowering {
     require(n, lowest, highest, "which the entry's dtype cannot hold without overflow");
   }
 
-  Register reduce(const Op& op, const std::vector<Register>& inputs, DType result_type) {
-    const Reducer& reducer = kernels().ops[index_of(op)].reducer[index_of(inputs[0].dtype)];
+  // The dtype in which a reduction takes its operands: their own, if its kernel can widen that.
+  DType reduced_as(const Node& node, DType compute) const {
+    const DType own = values_[node.inputs[0]]->dtype;
+    const Reducer& reducer = kernels().ops[index_of(*node.op)].reducer[index_of(compute)];
+    const bool alike = values_[node.inputs[node.op->operands - 1]]->dtype == own;
+    return alike && reducer.accumulate[index_of(own)] ? own : compute;
+  }
+
+  Register reduce(const Op& op, const std::vector<Register>& inputs, DType compute,
+                  DType result_type) {
+    const Reducer& reducer = kernels().ops[index_of(op)].reducer[index_of(compute)];
     auto& reductions = program_.passes[pass_].reductions;
     const Register partial{Where::Partial, static_cast<int>(reductions.size()), DType::Bool};
     const Register result = new_cell(result_type, pass_ + 1);
     reductions.push_back(
         {&reducer, op.parameters ? inputs.back().index : -1, result.index, result_type});
-    steps_.push_back({reducer.accumulate, partial, inputs, &op});
+    steps_.push_back({reducer.accumulate[index_of(inputs[0].dtype)], partial, inputs, &op});
     program_.reduces = true;
     return result;
   }

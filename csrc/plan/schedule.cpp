@@ -79,6 +79,7 @@ void list_operands(const std::vector<Step>& steps, Pass& pass) {
       // A read that follows the write sees the new value, which needs no load.
       access = pass.accesses.insert(access, {r.index, size, !writes, writes});
       pass.cost += (size + 3) / 4;
+      pass.bytes += size;
     }
     access->writes |= writes;
   };

@@ -82,8 +82,7 @@ std::optional<Step> match(const Recipe& recipe, const std::vector<Step>& steps, 
 }
 
 std::optional<Step> direct_bfloat16(Step step) {
-  if (!step.op || (step.out.dtype != DType::BF16 && step.out.kind != Kind::Partial))
-    return std::nullopt;
+  if (!step.op || step.out.dtype != DType::BF16) return std::nullopt;
   const auto scalars =
       std::ranges::find_if(step.in, [](Register r) { return r.kind != Kind::Loaded; });
   const auto is_scalar = [](Register r) { return r.kind == Kind::Cell; };

@@ -237,6 +237,8 @@ def test_bfloat16_training_tracks_float32_only_with_stochastic_rounding():
         ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
         ("SGD", {"weight_decay": 0.1}),
         ("Adagrad", {}),
+        ("Lion", {}),
+        ("Lion", {"weight_decay": 0.1}),
     ],
 )
 def test_the_hottest_steps_match_their_recipes(name, options, dtype, monkeypatch):

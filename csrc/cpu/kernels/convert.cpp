@@ -44,7 +44,11 @@ void convert(const Instruction& ins, char* const* slots, Span span) {
 
 template <int kSize>
 void copy(const Instruction& ins, char* const* slots, Span span) {
-  std::memmove(slots[ins.out], slots[ins.in[0]], span.count * kSize);
+  const char* const from = slots[ins.in[0]];
+  char* const to = slots[ins.out];
+  if (!ins.streams) return void(std::memmove(to, from, span.count * kSize));
+  for (int64_t at = 0; at < span.count * kSize; at += simd::kBytes)
+    simd::store(to + at, simd::load_in_halves<simd::U32>(from + at), true);
 }
 
 template <DType from, DType to>

@@ -34,10 +34,19 @@ void loop(const Instruction& ins, char* const* slots, Span span,
                                         V{}};
   char* const out = slots[ins.out];
   const int64_t bytes = span.count * sizeof(T);
-#pragma GCC unroll 2
-  for (int64_t at = 0; at < bytes; at += sizeof(V)) {
-    simd::store(out + at,
-                F{}(simd::load<V>(tiles[Tile] + (at & moves[Tile]))..., scalars[Scalar]...));
+  const bool streams = ins.streams;
+  const auto compute = [&](int64_t at) {
+    return F{}(simd::load_in_halves<V>(tiles[Tile] + (at & moves[Tile]))..., scalars[Scalar]...);
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    // Two vectors that the compiler may interleave hide a long formula's latency. A block always
+    // holds two, and scalar stages, which have one, compute in 64 bits.
+    for (int64_t at = 0; at < bytes; at += 2 * sizeof(V)) {
+      const V first = compute(at), second = compute(at + sizeof(V));
+      simd::store(out + at, first, streams), simd::store(out + at + sizeof(V), second, streams);
+    }
+  } else {
+    for (int64_t at = 0; at < bytes; at += sizeof(V)) simd::store(out + at, compute(at), streams);
   }
 }
 
@@ -48,10 +57,13 @@ void loop_bfloat16(const Instruction& ins, char* const* slots, Span span,
   [[maybe_unused]] const F32 scalars[] = {
       simd::load<F32>(slots[ins.in[sizeof...(Tile) + Scalar]])..., F32{}};
   char* const out = slots[ins.out];
+  const bool streams = ins.streams;
   for (int64_t at = 0; at < span.count * 2; at += sizeof(U32)) {
-    const U32 bits[] = {simd::load<U32>(tiles[Tile] + at)...};
-    simd::store(out + at, pairs::join(F{}(pairs::even(bits[Tile])..., scalars[Scalar]...),
-                                      F{}(pairs::odd(bits[Tile])..., scalars[Scalar]...)));
+    const U32 bits[] = {simd::load_in_halves<U32>(tiles[Tile] + at)...};
+    simd::store(out + at,
+                pairs::join(F{}(pairs::even(bits[Tile])..., scalars[Scalar]...),
+                            F{}(pairs::odd(bits[Tile])..., scalars[Scalar]...)),
+                streams);
   }
 }
 

@@ -18,7 +18,8 @@ class Mover {
     using W = simd::Vec<T, std::min<int>(simd::kBytes, kBlock * kSize)>;
     const W value = load<W>(slots[ins.in[0]]);
     char* const out = slots[ins.out];
-    for (int64_t at = 0; at < span.count * kSize; at += sizeof(W)) store(out + at, value);
+    const bool streams = ins.streams;
+    for (int64_t at = 0; at < span.count * kSize; at += sizeof(W)) store(out + at, value, streams);
   }
 
   static void copy(Plane to, Plane from, int64_t columns, int64_t rows) {

@@ -45,10 +45,13 @@ void add(KernelLibrary& library) {
   const auto add_type = [&]<DType type>() {
     if constexpr (computes_in(kOps[kIndex], type)) {
       using Typed = Adapter<Rule, kIndex, formats::Storage<type>>;
-      library.ops[kIndex].reducer[index_of(type)] = {
-          Typed::template accumulate<formats::Storage<type>>, Typed::merge, Typed::finish};
-      if constexpr (type == DType::F32)
-        library.ops[kIndex].bfloat16 = Typed::template accumulate<formats::BFloat16>;
+      Reducer& reducer = library.ops[kIndex].reducer[index_of(type)];
+      reducer = {.merge = Typed::merge, .finish = Typed::finish};
+      reducer.accumulate[index_of(type)] = Typed::template accumulate<formats::Storage<type>>;
+      if constexpr (type == DType::F32 || (type == DType::F64 && kOps[kIndex].has(kWide))) {
+        reducer.accumulate[index_of(DType::F32)] = Typed::template accumulate<float>;
+        reducer.accumulate[index_of(DType::BF16)] = Typed::template accumulate<formats::BFloat16>;
+      }
     }
   };
   (add_type.template operator()<types>(), ...);
