@@ -172,7 +172,7 @@ def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
         if is_dynamo_compiling():
             return _run_compiled(owner, function, *_split(lists, scalars))
         traces = variants.current()
-        result = native.run_traced(traces, lists, scalars)
+        result = native.run_traced(traces, lists, scalars, True)
         if result is not NotImplemented:
             return result
         slots, values = _split(lists, scalars)
@@ -190,6 +190,8 @@ def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
 
     def check(*lists: Any, **scalars: Any) -> None:
         """Raises what the call would, but runs nothing."""
+        if native.run_traced(variants.current(), lists, scalars, False) is None:
+            return
         slots, values = _split(lists, scalars)
         graph, _, numbers = variants.get(slots)
         native.plan(graph.handle, *values, *numbers)

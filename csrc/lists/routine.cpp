@@ -102,13 +102,13 @@ RoutineCall::RoutineCall(std::string_view name, std::span<const List> lists,
       options_(options),
       outs_(outs),
       subclasses_(subclasses),
-      watch_(outs.size()) {
+      watch_(outs.size(), outs.size()) {
   for (const c10::TensorImpl* out : outs) {
     fits_ = fits_ && !obstacle(*out, subclasses) && out->is_non_overlapping_and_dense() &&
             (out->version_counter().enabled() || c10::InferenceMode::is_enabled());
     if (!fits_) return;
     storage_of(*out).mutable_data();  // a copy-on-write storage moves when it is claimed
-    watch_.write(storage_of(*out));
+    watch_.write({&storage_of(*out)});
   }
 }
 
@@ -156,7 +156,7 @@ void RoutineCall::decline(size_t result, const char* reason) {
 }
 
 View RoutineCall::view(int list, size_t entry) {
-  if (!outs_.empty()) watch_.read(storage_of(tensor(list, entry)));
+  if (!outs_.empty()) watch_.read({&storage_of(tensor(list, entry))});
   return view_of(tensor(list, entry));
 }
 

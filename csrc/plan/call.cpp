@@ -39,12 +39,15 @@ void check_arguments(Call& call) {
   for (size_t a = 0; a < call.arguments.size(); ++a) {
     const Argument& argument = call.arguments[a];
     const Graph::Parameter& parameter = graph.parameters[a];
-    for (size_t e = 0; e < argument.tensors.size(); ++e) {
-      if (argument.tensors[e] == c10::UndefinedTensorImpl::singleton()) {
-        fail<c10::TypeError>(graph.name, call.label(a, e), " must be a tensor, not None");
-      }
-      if (parameter.role == Role::Scalar && argument.form == Form::List &&
-          argument.tensors[e]->dim() != 0) {
+    const auto none = std::find(argument.tensors.begin(), argument.tensors.end(),
+                                c10::UndefinedTensorImpl::singleton());
+    if (none != argument.tensors.end()) {
+      fail<c10::TypeError>(graph.name, call.label(a, none - argument.tensors.begin()),
+                           " must be a tensor, not None");
+    }
+    const bool lists_scalars = parameter.role == Role::Scalar && argument.form == Form::List;
+    for (size_t e = 0; lists_scalars && e < argument.tensors.size(); ++e) {
+      if (argument.tensors[e]->dim() != 0) {
         fail(graph.name, call.label(a, e), " must be a number or a 0-d tensor, and has ",
              argument.tensors[e]->dim(), " dimensions");
       }

@@ -55,7 +55,11 @@ inline at::TensorBase own(c10::TensorImpl* tensor) {
       c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(tensor));
 }
 
-inline void prefetch_fields(const auto* object) { prefetch(object, sizeof(*object)); }
+// The object starts anywhere in a cache line, so its end may lie in one more.
+inline void prefetch_fields(const auto* object) {
+  prefetch(object, sizeof(*object));
+  prefetch(reinterpret_cast<const char*>(object + 1) - 1);
+}
 
 // Checks the forms and lengths of the arguments, and counts the entries.
 void check_arguments(Call& call);

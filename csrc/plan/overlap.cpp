@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "plan/errors.h"
 #include "plan/tensors.h"
@@ -64,7 +65,20 @@ bool can_share(const Call& call, size_t entry, const Range& a, const Range& b) {
 
 }  // namespace
 
-StorageWatch::StorageWatch(size_t writes) : table_(std::bit_ceil(4 * writes + 2)) {}
+bool StorageWatch::suspicious() const {
+  if (borrows_) return true;
+  const size_t mask = std::bit_ceil(4 * written_.size() + 2) - 1;
+  c10::SmallVector<const c10::StorageImpl*, 256> table(mask + 1);
+  const auto slot_of = [&](const c10::StorageImpl* storage) -> auto& {
+    // Neighbours in the heap stay neighbours here, so a long list's table is read in order.
+    const auto address = reinterpret_cast<uintptr_t>(storage);
+    size_t at = address / 64 + ((address >> 16) * 0x9e3779b97f4a7c15 >> 32);
+    while (table[at & mask] && table[at & mask] != storage) ++at;
+    return table[at & mask];
+  };
+  return std::ranges::any_of(written_, [&](auto* s) { return std::exchange(slot_of(s), s); }) ||
+         std::ranges::any_of(read_, slot_of);
+}
 
 std::vector<Sharing> find_sharing(const Call& call, const Plan& plan) {
   std::vector<Range> ranges = ranges_of(call, plan);

@@ -1,6 +1,8 @@
 // Finds memory that a call both writes and uses elsewhere.
 #pragma once
 
+#include <algorithm>
+
 #include "core/plan.h"
 #include "plan/call.h"
 
@@ -9,31 +11,26 @@ namespace foreach {
 // The cheap test, which every writing call takes: do the written storages appear only once?
 class StorageWatch {
  public:
-  explicit StorageWatch(size_t writes);
+  // It reserves room for this many of each.
+  StorageWatch(size_t writes, size_t reads) { written_.reserve(writes), read_.reserve(reads); }
 
-  // Give it every written storage before any that is read.
-  void write(const c10::StorageImpl& storage) { *find(storage) = &storage; }
-  void read(const c10::StorageImpl& storage) { find(storage); }
+  using Storages = c10::ArrayRef<const c10::StorageImpl*>;
+  void write(Storages storages) { note(written_, storages); }
+  void read(Storages storages) { note(read_, storages); }
 
-  bool suspicious() const { return suspicious_; }
+  bool suspicious() const;
 
  private:
-  const c10::StorageImpl** find(const c10::StorageImpl& storage) {
+  using Noted = c10::SmallVector<const c10::StorageImpl*, 64>;
+
+  void note(Noted& noted, Storages storages) {
     // A storage that cannot be resized borrows its memory (NumPy, DLPack), maybe from another.
-    suspicious_ |= !storage.resizable();
-    // Neighbours in the heap stay neighbours here, so a long list's table is read in order.
-    const auto address = reinterpret_cast<uintptr_t>(&storage);
-    size_t at = (address / 64 + ((address >> 16) * 0x9e3779b97f4a7c15 >> 32)) & (table_.size() - 1);
-    for (; table_[at]; at = (at + 1) & (table_.size() - 1)) {
-      if (table_[at] != &storage) continue;
-      suspicious_ = true;
-      break;
-    }
-    return &table_[at];
+    borrows_ |= !std::ranges::all_of(storages, [](auto* storage) { return storage->resizable(); });
+    noted.append(storages.begin(), storages.end());
   }
 
-  c10::SmallVector<const c10::StorageImpl*, 128> table_;
-  bool suspicious_ = false;
+  Noted written_, read_;
+  bool borrows_ = false;
 };
 
 enum class Sharing : uint8_t {

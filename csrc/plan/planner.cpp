@@ -7,7 +7,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
+#include "plan/columns.h"
 #include "plan/dtypes.h"
 #include "plan/errors.h"
 #include "plan/layout.h"
@@ -33,28 +35,29 @@ bool mixes_types(c10::ArrayRef<c10::Scalar> numbers) {
   });
 }
 
-// A long list's tensors are not in the cache, and each is a chain of dependent misses.
-constexpr size_t kAhead = 6;
-void look_ahead(c10::TensorImpl* const* tensors) {
-  prefetch_fields(tensors[2 * kAhead]);
-  prefetch_fields(tensors[kAhead]->unsafe_storage().unsafeGetStorageImpl());
-}
-
 class Planner {
  public:
   explicit Planner(const Call& call)
       : call_(call),
         graph_(call.graph),
         signature_(call.arguments.size(), *native_dtype(c10::get_default_dtype_as_scalartype())),
-        watch_(graph_.written.size() * call.entries) {
+        watch_(graph_.written.size() * call.entries,
+               graph_.written.empty() ? 0 : graph_.used.size() * call.entries) {
     for (int a : graph_.used) {
       const Argument& argument = call.arguments[a];
-      if (argument.form == Form::List) lists_.push_back({argument.tensors.data()});
+      const Graph::Parameter& parameter = graph_.parameters[a];
+      if (argument.form == Form::List)
+        columns_.push_back(
+            {argument.tensors, a, parameter.role == Role::Scalar, parameter.written});
       if (argument.form == Form::Numbers) vary_ |= mixes_types(argument.numbers);
+    }
+    // The ports come first, in the program's order. This insertion sort allocates nothing.
+    for (auto column = columns_.begin(); column != columns_.end(); ++column) {
+      if (!column->scalar) std::rotate(columns_.begin() + given_++, column, column + 1);
     }
   }
 
-  [[gnu::flatten]] PlannedCall run() && {
+  PlannedCall run() && {
     plan_.rows.reserve(call_.entries);
     plan_.data.reserve(call_.entries * (graph_.used.size() + graph_.outputs));
     if (graph_.gather == Graph::Gather::None) {
@@ -62,78 +65,119 @@ class Planner {
     } else {
       planned_.gathered.resize(call_.entries);
     }
-    for (int argument : graph_.written) prepare_destinations(argument);
-    for (entry_ = 0; entry_ < call_.entries; ++entry_) {
-      const char* obstacle = has_known_types() ? nullptr : read_types();
-      if (obstacle) {
-        program_ = nullptr;
-        check_foreign_shapes();
-      } else {
-        obstacle = add_row();
-      }
-      if (obstacle) planned_.handed.push_back({entry_, obstacle});
+    while (entry_ < call_.entries) {
+      const bool is_native = add_entry();
+      ++entry_;
+      if (is_native && !vary_ && given_ > 0 && !graph_.dims && !graph_.format) add_usual_entries();
     }
     if (!graph_.written.empty() && watch_.suspicious()) resolve_sharing();
     return std::move(planned_);
   }
 
  private:
-  // A list, and what its tensor in the last entry was like.
-  struct List {
-    c10::TensorImpl* const* tensors;
-    c10::DispatchKeySet keys;
-    caffe2::TypeMeta dtype;
-    bool zero_dim;
-  };
+  // Goes on for as long as the entries are of the usual sort, in blocks that grow while they are.
+  void add_usual_entries() {
+    Found found[kMaxArguments];
+    for (size_t block = 16; entry_ < call_.entries; block = Found::kMost) {
+      size_t count = std::min(block, call_.entries - entry_);
+      for (size_t c = 0; c < columns_.size(); ++c)
+        count = scan(columns_[c], columns_[0], entry_, count, found[c]);
+      if (count > 0) add_usual_rows(found, count);
+      if (count < block) return;
+    }
+  }
 
-  // A port of the current program that is an argument.
-  struct Given {
-    c10::TensorImpl* const* tensors;
-    bool watched;  // it is only read, by a call that writes
-  };
+  // They are like the last row, which has the current program.
+  void add_usual_rows(const Found* found, size_t count) {
+    const Program& program = *program_;
+    const size_t first = entry_, start = plan_.data.size(), stride = data_of_a_row();
+    char** const data = add_data(count);
+    for (size_t c = 0; c < columns_.size(); ++c) {
+      for (size_t i = 0; c < given_ && i < count; ++i) data[i * stride + c] = found[c].addresses[i];
+      watch(columns_[c], {found[c].storages, count});
+    }
+    const bool repeats = own_scalars_.empty();
+    const size_t cells = plan_.rows.back().cells,
+                 own_cells = program.reduces ? program.cells.size() : 0;
+    if (repeats && own_cells) repeat_cells(count);
+    const bool is_all = stride == given_ && repeats && !program.reduces;
+    for (size_t i = 0; i < count; ++i) {
+      const c10::TensorImpl& lead = *columns_[0].tensors[first + i];
+      Row& row = plan_.rows.emplace_back(&program, lead.numel(), 1, first + i, start + i * stride,
+                                         cells + (i + 1) * own_cells, -1, true);
+      if (is_all) continue;
+      entry_ = first + i;
+      for (size_t p = given_; p < program.ports.size(); ++p)
+        data[i * stride + p] =
+            address(*add_output(program.ports[p], lead.sizes(), {}), program.ports[p]);
+      add_scalars(row, {});
+      if (!repeats) add_cells(row);
+    }
+    entry_ = first + count;
+  }
 
-  // Whether the entry is like the one before in all that decides its program. It usually is.
-  bool has_known_types() {
-    const bool looks_ahead = entry_ + 2 * kAhead < call_.entries;
+  size_t data_of_a_row() const { return program_->ports.size() + program_->scalar_outputs.size(); }
+
+  char** add_data(size_t rows) {
+    const size_t start = plan_.data.size();
+    plan_.data.resize(start + rows * data_of_a_row());
+    return plan_.data.data() + start;
+  }
+
+  // Any entry at all. Returns whether the kernels take it.
+  bool add_entry() {
+    const char* obstacle = meet_entry() ? nullptr : read_types();
+    if (obstacle) {
+      program_ = nullptr;
+      check_foreign_shapes();
+    } else {
+      obstacle = add_row();
+    }
+    if (obstacle) planned_.handed.push_back({entry_, obstacle});
+    for (const Column& column : columns_) {
+      const c10::TensorImpl& tensor = *column.tensors[entry_];
+      if (is_plain(tensor)) watch(column, {&storage_of(tensor)});
+    }
+    return !obstacle;
+  }
+
+  void watch(const Column& column, StorageWatch::Storages storages) {
+    if (column.written) {
+      watch_.write(storages);
+    } else if (!column.scalar && !graph_.written.empty()) {
+      watch_.read(storages);
+    }
+  }
+
+  // Checks the entry's destinations. Returns whether the current program still serves.
+  bool meet_entry() {
     bool known = program_ && !vary_;
-    for (List& list : lists_) {
-      if (looks_ahead) look_ahead(list.tensors + entry_);
-      const c10::TensorImpl& tensor = *list.tensors[entry_];
-      const List now{list.tensors, tensor.key_set(), tensor.dtype(),
-                     is_plain(tensor) && tensor.dim() == 0};
-      if (now.keys == list.keys && now.dtype == list.dtype && now.zero_dim == list.zero_dim)
-        continue;
-      list = now;
-      known = false;
+    for (Column& column : columns_) {
+      const c10::TensorImpl& tensor = *column.tensors[entry_];
+      const Column::Kind kind(tensor);
+      known &= kind == std::exchange(column.kind, kind);
+      if (!column.written) continue;
+      known &= check_destination(tensor, column.argument);
+      if (is_plain(tensor)) storage_of(tensor).mutable_data();  // see Note [Copy on write]
     }
     return known;
   }
 
-  // Comes before any address is taken, because a copy-on-write storage moves when it is claimed.
-  void prepare_destinations(int argument) {
-    const auto& tensors = call_.arguments[argument].tensors;
-    for (size_t entry = 0; entry < tensors.size(); ++entry) {
-      if (entry + 2 * kAhead < tensors.size()) look_ahead(tensors.data() + entry);
-      const c10::TensorImpl& tensor = *tensors[entry];
-      const bool plain = is_plain(tensor);
-      if (!tensor.version_counter().enabled() && !c10::InferenceMode::is_enabled()) {
-        fail(graph_.name, call_.label(argument, entry),
-             " is an inference tensor, which cannot be written outside inference mode");
-      }
-      if ((plain || has_concrete_strides(tensor)) && !tensor.is_non_overlapping_and_dense()) {
-        const SelfOverlap overlap = self_overlap(tensor);
-        if (overlap == SelfOverlap::Yes && !graph_.fills) {
-          fail(graph_.name, call_.label(argument, entry), " overlaps itself (shape ",
-               shape_text(tensor.sizes()), ", strides ", shape_text(tensor.strides()),
-               "), so it cannot be written; clone it first");
-        }
-        if (overlap != SelfOverlap::No) overlapping_.push_back(entry);
-        vary_ |= overlap != SelfOverlap::No;
-      }
-      if (!plain) continue;
-      storage_of(tensor).mutable_data();
-      watch_.write(storage_of(tensor));
+  // Raises if it cannot be written. Returns false if only PyTorch knows what writing it means.
+  bool check_destination(const c10::TensorImpl& tensor, int argument) {
+    if (!tensor.version_counter().enabled() && !c10::InferenceMode::is_enabled()) {
+      fail(graph_.name, call_.label(argument, entry_),
+           " is an inference tensor, which cannot be written outside inference mode");
     }
+    const SelfOverlap overlap =
+        has_concrete_strides(tensor) ? self_overlap(tensor) : SelfOverlap::No;
+    if (overlap == SelfOverlap::Yes && !graph_.fills) {
+      fail(graph_.name, call_.label(argument, entry_), " overlaps itself (shape ",
+           shape_text(tensor.sizes()), ", strides ", shape_text(tensor.strides()),
+           "), so it cannot be written; clone it first");
+    }
+    if (overlap != SelfOverlap::No) overlapping_ = entry_;
+    return overlap == SelfOverlap::No;
   }
 
   // Brings the signature up to date. Returns why the kernels cannot take the entry, if so.
@@ -164,10 +208,7 @@ class Planner {
       type.dtype = *dtype;
       if (signature_.set(a, type)) program_ = nullptr;
     }
-    if (!overlapping_.empty() && std::ranges::count(overlapping_, entry_)) {
-      return "its destination may overlap itself";
-    }
-    return nullptr;
+    return overlapping_ == entry_ ? "its destination may overlap itself" : nullptr;
   }
 
   [[gnu::noinline]] void check_foreign_shapes() const {
@@ -183,8 +224,8 @@ class Planner {
     if (!program_) choose_program();
     const Program& program = *program_;
     c10::TensorImpl* ports[kMaxArguments];
-    const size_t given = given_.size();
-    for (size_t p = 0; p < given; ++p) ports[p] = given_[p].tensors[entry_];
+    const size_t given = given_;
+    for (size_t p = 0; p < given; ++p) ports[p] = columns_[p].tensors[entry_];
     Row& row = plan_.rows.emplace_back(&program, 1, 1, entry_, plan_.data.size(), 0, -1, false);
     c10::DimVector reduced_shape;
     if (given > 0 && !graph_.dims && !graph_.format &&
@@ -200,27 +241,23 @@ class Planner {
       plan_.rows.pop_back();
       return obstacle;
     }
-    if (row.numel == 0 && program.reduces && !graph_.dims) check_empty_reduction(call_, entry_);
-
-    for (size_t p = 0; p < program.ports.size(); ++p) {
-      plan_.data.push_back(address(*ports[p], program.ports[p]));
-      if (p < given && given_[p].watched) watch_.read(storage_of(*ports[p]));
-    }
-    for (const ScalarPort& scalar : program.scalar_outputs) {
-      plan_.data.push_back(scalar_destination(scalar.port, reduced_shape));
-    }
+    char** const data = add_data(1);
+    for (size_t p = 0; p < program.ports.size(); ++p)
+      data[p] = address(*ports[p], program.ports[p]);
+    add_scalars(row, reduced_shape);
     add_cells(row);
     return nullptr;
   }
 
-  [[gnu::noinline]] void choose_program() {
+  [[gnu::always_inline]] void add_scalars(Row& row, c10::IntArrayRef reduced_shape) {
+    if (row.numel == 0 && program_->reduces && !graph_.dims) check_empty_reduction(call_, entry_);
+    char** data = plan_.data.data() + row.data + program_->ports.size();
+    for (const ScalarPort& scalar : program_->scalar_outputs)
+      *data++ = scalar_destination(scalar.port, reduced_shape);
+  }
+
+  void choose_program() {
     program_ = &program_for(graph_, signature_, entry_);
-    given_.clear();
-    for (const Port& port : program_->ports) {
-      if (port.fresh) continue;
-      const bool watched = !graph_.written.empty() && !graph_.parameters[port.index].written;
-      given_.push_back({call_.arguments[port.index].tensors.data(), watched});
-    }
     own_scalars_.clear();
     for (const ScalarPort& scalar : program_->scalar_inputs) {
       const Argument& argument = call_.arguments[scalar.port.index];
@@ -317,20 +354,27 @@ class Planner {
 
   // Reads the entry's scalars. An entry with those of the last one shares its cells, so that the
   // scalar stage usually runs once for the whole list.
-  void add_cells(Row& row) {
+  [[gnu::always_inline]] void add_cells(Row& row) {
     const Program& program = *program_;
     const Row* last = &row == plan_.rows.data() ? nullptr : &row - 1;
     const auto is_as_before = [&](const ScalarPort& scalar) {
       return read_scalar(scalar.port) == plan_.cells[last->cells + scalar.cell];
     };
-    row.repeats =
-        last && last->program == &program && std::ranges::all_of(own_scalars_, is_as_before);
+    row.repeats = last && last->program == &program &&
+                  (own_scalars_.empty() || std::ranges::all_of(own_scalars_, is_as_before));
     if (!row.repeats) return read_cells(row);
     row.cells = last->cells;
     if (!program.reduces) return;
-    row.cells = plan_.cells.size();  // a reduction's result needs a cell of its own
-    for (size_t c = 0; c < program.cells.size(); ++c)
-      plan_.cells.push_back(plan_.cells[last->cells + c]);
+    row.cells = plan_.cells.size();
+    repeat_cells(1);
+  }
+
+  // A reduction's result needs a cell of its own, so such rows cannot share theirs.
+  void repeat_cells(size_t rows) {
+    const size_t count = program_->cells.size(), start = plan_.cells.size();
+    plan_.cells.resize(start + rows * count);
+    Word* const cells = plan_.cells.data() + start;
+    for (size_t c = 0; c < rows * count; ++c) cells[c] = cells[c - count];
   }
 
   [[gnu::noinline]] void read_cells(Row& row) {
@@ -352,7 +396,15 @@ class Planner {
       plan_.cells[row.cells + cell] = read_scalar(port);
   }
 
+  // Note [Copy on write]
+  // Such a storage moves when it is first asked for memory to write. If an earlier entry reads it,
+  // it appears twice and the call comes here, where all addresses are taken again.
   [[gnu::noinline]] void resolve_sharing() {
+    for (const Row& row : plan_.rows) {
+      entry_ = row.entry;
+      for (size_t p = 0; p < given_; ++p)
+        plan_.data[row.data + p] = address(*columns_[p].tensors[entry_], row.program->ports[p]);
+    }
     const std::vector<Sharing> sharing = find_sharing(call_, plan_);
     // Scalars have been read already, so an entry cannot see what an earlier one writes to them.
     const bool writes_scalars = std::ranges::any_of(
@@ -381,12 +433,12 @@ class Planner {
   Plan& plan_ = planned_.plan;
   Signature signature_;
   const Program* program_ = nullptr;  // for signature_, or null if that has changed
-  c10::SmallVector<List, 8> lists_;
-  c10::SmallVector<Given, 8> given_;
+  c10::SmallVector<Column, 8> columns_;
+  size_t given_ = 0;                             // how many of them are ports
   c10::SmallVector<ScalarPort, 4> own_scalars_;  // the program's that have a value for each entry
-  bool vary_ = !call_.subclasses.empty();        // entries may differ in more than lists_ shows
+  bool vary_ = !call_.subclasses.empty();        // entries may differ in more than columns_ shows
   StorageWatch watch_;
-  std::vector<size_t> overlapping_;  // entries whose destination may overlap itself
+  size_t overlapping_ = -1;  // the last entry whose destination may overlap itself
   size_t entry_ = 0;
 };
 

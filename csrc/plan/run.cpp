@@ -16,6 +16,19 @@
 namespace foreach {
 namespace {
 
+// A bump is an atomic write, which lets no other cache miss overlap with its own two.
+void bump_versions(c10::TensorImpl* const* tensors, std::span<const Row> rows) {
+  constexpr size_t kAhead = 12;
+  const auto handle = [&](size_t r) { return &tensors[rows[r].entry]->version_counter(); };
+  for (size_t r = 0; r < rows.size(); ++r) {
+    if (r + 2 * kAhead < rows.size()) {
+      prefetch(handle(r + 2 * kAhead));
+      prefetch(*reinterpret_cast<void* const*>(handle(r + kAhead)));  // it is one pointer
+    }
+    tensors[rows[r].entry]->bump_version();
+  }
+}
+
 class Run {
  public:
   explicit Run(const Call& call) : call_(call), graph_(call.graph), planned_(plan_call(call)) {}
@@ -49,13 +62,8 @@ class Run {
     } catch (const DivisionByZero& error) {
       fail(graph_.name, "ZeroDivisionError: entry ", error.entry, " divides an integer by zero");
     }
-    for (int argument : graph_.written) {
-      const auto& tensors = call_.arguments[argument].tensors;
-      for (size_t r = 0; r < rows.size(); ++r) {
-        if (r + 16 < rows.size()) prefetch(&tensors[rows[r + 16].entry]->version_counter());
-        tensors[rows[r].entry]->bump_version();
-      }
-    }
+    for (int argument : graph_.written)
+      bump_versions(call_.arguments[argument].tensors.data(), rows);
   }
 
   void run_handed(size_t first, size_t last) {

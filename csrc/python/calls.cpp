@@ -84,14 +84,17 @@ class Parser {
   }
 
  private:
-  bool add_tensor(PyObject* object, Argument& argument) {
+  [[gnu::always_inline]] bool add_tensor(PyObject* object, Argument& argument) {
     c10::TensorImpl* tensor = exact_tensor(object);
-    if (!tensor) {
-      if (!(tensor = any_tensor(object))) return false;
-      if (has_torch_function(object)) subclasses_.push_back(tensor);
-    }
+    if (!tensor && !(tensor = of_subclass(object))) return false;
     argument.tensors.push_back(tensor);
     return true;
+  }
+
+  c10::TensorImpl* of_subclass(PyObject* object) {
+    c10::TensorImpl* tensor = any_tensor(object);
+    if (tensor && has_torch_function(object)) subclasses_.push_back(tensor);
+    return tensor;
   }
 
   static bool add_number(PyObject* object, Argument& argument) {
@@ -195,7 +198,7 @@ py::object run_graph(PyArguments arguments) {
 }
 
 py::object run_traced(PyArguments arguments) {
-  TORCH_CHECK(arguments.size() == 3 && PyDict_Check(arguments[0]) && PyTuple_Check(arguments[1]) &&
+  TORCH_CHECK(arguments.size() == 4 && PyDict_Check(arguments[0]) && PyTuple_Check(arguments[1]) &&
               PyDict_Check(arguments[2]));
   if (is_observed()) return not_implemented();
   const Py_ssize_t lists = PyTuple_GET_SIZE(arguments[1]);
@@ -224,8 +227,10 @@ py::object run_traced(PyArguments arguments) {
   TORCH_CHECK(PyTuple_Check(found.ptr()));
   const PyArguments traced(PySequence_Fast_ITEMS(found.ptr()), PyTuple_GET_SIZE(found.ptr()));
   const Graph& graph = graph_in(traced);
-  return parser.add_all(traced.subspan(1)) ? to_result(graph, parser.run(graph))
-                                           : not_implemented();
+  if (!parser.add_all(traced.subspan(1))) return not_implemented();
+  if (arguments[3] == Py_True) return to_result(graph, parser.run(graph));
+  plan_call(parser.finish(graph));
+  return py::none();
 }
 
 py::object run_routine(PyArguments arguments) {

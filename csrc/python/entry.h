@@ -18,7 +18,8 @@ py::object call_op(PyArguments arguments);
 // run(graph handle, *arguments), in calls.cpp.
 py::object run_graph(PyArguments arguments);
 
-// run_traced(traces, lists, scalars), in calls.cpp: the whole of a usual call of a @fuse function.
+// run_traced(traces, lists, scalars, runs), in calls.cpp: the whole of a usual call of a @fuse
+// function or, unless it `runs`, its checks.
 // `traces` maps a key, which _fuse.py describes, to a graph handle and the numbers to append.
 py::object run_traced(PyArguments arguments);
 

@@ -10,6 +10,8 @@ from .._clip import clip_factor
 from .._fuse import VARIANT_TYPES, Fused, kernel
 from .._symbol import Symbol
 
+_SELECTING = frozenset(VARIANT_TYPES)
+
 
 class Rule(NamedTuple):
     """What a rule's signature says."""
@@ -31,31 +33,29 @@ def merged(batches: list[Batch]) -> list[Batch]:
     """Joins batches that run the same program, with scalars for each entry where they differ."""
     alike: dict[Any, list[Batch]] = {}
     for batch in batches:
-        variant = [
-            (k, v if isinstance(v, VARIANT_TYPES) else ...) for k, v in batch.options.items()
-        ]
-        alike.setdefault((*(x is None for x in batch.lists), *variant), []).append(batch)
+        values = (*batch.lists, *batch.options.values())
+        variant = [v if type(v) in _SELECTING or isinstance(v, str) else ... for v in values]
+        alike.setdefault((*batch.options, *variant), []).append(batch)
+    return [_joined(parts) if len(parts) > 1 else parts[0] for parts in alike.values()]
 
-    def join(values: Sequence[Any], sizes: list[int]) -> Any:
+
+def _joined(parts: list[Batch]) -> Batch:
+    sizes = [len(part.lists[0]) for part in parts]
+
+    def join(values: Sequence[Any]) -> Any:
         first = values[0]
-        if all(v is first or (type(v) is type(first) is float and v == first) for v in values):
+        for value in values:
+            if value is not first and not (type(value) is type(first) is float and value == first):
+                break
+        else:
             return first
         joined: list[Any] = []
         for value, size in zip(values, sizes, strict=True):
             joined += value if isinstance(value, (list, tuple)) else [value] * size
         return joined
 
-    result = []
-    for parts in alike.values():
-        sizes = [len(part.lists[0]) for part in parts]
-        lists = [
-            join(column, sizes) for column in zip(*(part.lists for part in parts), strict=True)
-        ]
-        options = {
-            key: join([part.options[key] for part in parts], sizes) for key in parts[0].options
-        }
-        result.append(Batch(lists, options))
-    return result
+    lists = [join(column) for column in zip(*(part.lists for part in parts), strict=True)]
+    return Batch(lists, {k: join([part.options[k] for part in parts]) for k in parts[0].options})
 
 
 def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
