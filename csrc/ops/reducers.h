@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <utility>
 
 #include "ops/arithmetic.h"
 #include "ops/formats.h"
@@ -138,12 +139,31 @@ inline constexpr T kLowest = std::is_integral_v<T> ? std::numeric_limits<T>::min
   }
 FOLD(Added, identity, kPlus, 0);
 FOLD(Product, identity, mul, 1);
-FOLD(Least, identity, minimum, kHighest<T>);
-FOLD(Greatest, identity, maximum, kLowest<T>);
+FOLD(Minimum, identity, minimum, kHighest<T>);
+FOLD(Maximum, identity, maximum, kLowest<T>);
 FOLD(All, truth, both, 1);
 FOLD(Any, truth, either, 0);
 FOLD(AllBits, identity, kAnd, -1);
 FOLD(AnyBits, identity, kOr, 0);
+
+// Minding NaN takes three instructions for each load, which leaves too few loads in flight. So
+// `plain` ignores it, and a sum on the side shows whether there can have been one.
+template <class Exact, auto& plain>
+struct Extreme : Exact {
+  template <class T, class S, class V = simd::Vec<T>>
+  static Partial tile(const Tile<T, S>& tile, double) {
+    V a{}, b{}, c{}, d{};
+    const auto noting = [&](V x) {
+      a = std::exchange(b, std::exchange(c, std::exchange(d, a + x)));
+      return x;
+    };
+    const T best = tile.reduce(Exact::template start<T>, noting, plain);
+    const V sum = (a + b) + (c + d);
+    return simd::any(sum != sum) ? Exact::tile(tile, 0) : holding<T>(best);
+  }
+};
+using Least = Extreme<Minimum, both>;
+using Greatest = Extreme<Maximum, either>;
 
 struct Sum : Added {
   template <class T, class S>
@@ -204,14 +224,14 @@ struct Variance {
 };
 
 // `integer` is the index. `value` holds the bits of the extreme, so that int64 stays exact.
-template <class Extreme>
+template <class Best>
 struct IndexOf {
   template <class T>
   using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
 
   template <class T, class S, class V = simd::Vec<T>>
   static Partial tile(const Tile<T, S>& tile, double) {
-    const Partial extreme = Extreme::tile(tile, 0);
+    const Partial extreme = Best::tile(tile, 0);
     const T best = held<T>(extreme);
     int64_t i = 0;
     const auto is_best = [&](auto x) { return (x == best) | (x != x); };
@@ -223,7 +243,7 @@ struct IndexOf {
   static void merge(Partial& total, const Partial& next, double) {
     const auto before = std::bit_cast<Wide<T>>(total.value);
     Partial best = holding<T>(before);
-    Extreme::template merge<T>(best, holding<T>(std::bit_cast<Wide<T>>(next.value)), 0);
+    Best::template merge<T>(best, holding<T>(std::bit_cast<Wide<T>>(next.value)), 0);
     if (before == before && held<T>(best) != before) {
       total.value = next.value;
       total.integer = next.integer;

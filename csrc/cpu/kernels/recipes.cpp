@@ -36,8 +36,8 @@ class Cooked {
       F32 first[kTensors + 1], second[kTensors + 1];
       unrolled<kTensors>([&]<int t> {
         // Square roots and divisions fill the queue that would otherwise run ahead to the misses.
-        prefetch(data[t] + at + 1024);
-        const U32 bits = simd::load<U32>(data[t] + at);
+        prefetch(data[t] + at + 512);
+        const U32 bits = (kBFloat16 ? simd::load<U32> : simd::load_in_halves<U32>)(data[t] + at);
         first[t] = kBFloat16 ? pairs::even(bits) : std::bit_cast<F32>(bits);
         second[t] = pairs::odd(bits);
       });
