@@ -117,15 +117,9 @@ void eye(RoutineCall& call) {
     }
     char* const data = call.result(e, {rows, columns}, {}, *dtype).data;
     if (ones == 0) continue;
-    // In memory it is ones at equal distances, zeros between them, and zeros after the last.
     const int size = size_of(*dtype);
-    const auto from = [&](int64_t first) {
-      return View{data + first * size, *dtype, {size, {(columns + 1) * size, size}}};
-    };
-    const int64_t last = (ones - 1) * (columns + 1);
-    call.before.fill(from(0), one[*dtype], {ones, 1});
-    call.before.fill(from(1), zero[*dtype], {ones - 1, columns});
-    call.before.fill(from(last + 1), zero[*dtype], {1, rows * columns - last - 1});
+    call.before.fill({data, *dtype, {size, {size}}}, zero[*dtype], {rows * columns});
+    call.after.fill({data, *dtype, {size, {(columns + 1) * size}}}, one[*dtype], {ones});
   }
   call.execute();
 }
@@ -224,21 +218,24 @@ void pad(RoutineCall& call) {
     const c10::DimVector strides =
         grows ? suggested_strides(source, *shape) : dense_strides(*shape, source.strides());
     View to = call.result(e, *shape, strides, from.dtype);
+    // Borders that are much of the result are thin strips, and slower to fill than all of it.
+    const bool fills_all = c10::multiply_integers(*shape) / 5 * 4 > source.numel();
+    if (fills_all) call.before.fill(to, value[to.dtype], *shape);
     // Each dimension in turn loses its two borders, and what is left at the end is the copy.
     for (size_t k = amounts.size(); k > 0; k -= 2) {
       const size_t dim = shape->size() - k / 2;
       const int64_t before = std::max<int64_t>(amounts[k - 2], 0),
                     after = std::max<int64_t>(amounts[k - 1], 0);
       const int64_t kept = (*shape)[dim] - before - after;
-      (*shape)[dim] = before;
-      call.before.fill(to, value[to.dtype], *shape);
-      (*shape)[dim] = after;
-      call.before.fill(advanced(to, dim, before + kept), value[to.dtype], *shape);
+      for (const auto& [start, width] : {std::pair{int64_t{0}, before}, {before + kept, after}}) {
+        (*shape)[dim] = width;
+        if (!fills_all) call.before.fill(advanced(to, dim, start), value[to.dtype], *shape);
+      }
       (*shape)[dim] = kept;
       to = advanced(std::move(to), dim, before);
       from = advanced(std::move(from), dim, before - amounts[k - 2]);
     }
-    call.before.add(to, from, *shape);
+    (fills_all ? call.after : call.before).add(to, from, *shape);
   }
   call.execute();
 }
