@@ -15,7 +15,8 @@ from ._arguments import entry_count, select
 from ._explain import note_handover
 from ._graph import Graph
 from ._loop import loop
-from ._private_torch import in_forward_mode, in_func_transform
+from ._native import native
+from ._private_torch import in_forward_mode, in_func_transform, unwrapped_apply
 from ._route import Outputs, run
 from ._table import OPS
 
@@ -301,6 +302,10 @@ def _joined(gradients: list[Tensor | None], is_vector: bool) -> Tensor | None:
     return torch.stack([zero if g is None else g.to(zero.device) for g in gradients])
 
 
+_apply_directly = unwrapped_apply(Apply)
+
+
 def apply(graph: Graph, forms: str, values: Sequence[Any]) -> Outputs:
     call = Call(graph, forms, values)
-    return call.outputs(Apply.apply(call, *call.flatten(values)))
+    is_usual = not in_func_transform() and native.are_plain(*values)
+    return call.outputs((_apply_directly if is_usual else Apply.apply)(call, *call.flatten(values)))

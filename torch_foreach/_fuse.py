@@ -188,15 +188,19 @@ def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
         graph, _, numbers = variants.get(slots)
         return listing(graph, normalise(*_fields(graph.text), values + numbers)[1])
 
-    def check(*lists: Any, **scalars: Any) -> None:
-        """Raises what the call would, but runs nothing."""
-        if native.run_traced(variants.current(), lists, scalars, False) is None:
-            return
-        slots, values = _split(lists, scalars)
-        graph, _, numbers = variants.get(slots)
-        native.plan(graph.handle, *values, *numbers)
+    def run_given(lists: tuple[Any, ...], scalars: dict[str, Any]) -> None:
+        """A call for its writes, which spares the microsecond that passing keywords takes."""
+        if native.run_traced(variants.current(), lists, scalars, True) is NotImplemented:
+            fused(*lists, **scalars)
 
-    vars(fused).update(program=program, _check=check)
+    def check(lists: tuple[Any, ...], scalars: dict[str, Any]) -> None:
+        """Raises what the call would, but runs nothing."""
+        if native.run_traced(variants.current(), lists, scalars, False) is NotImplemented:
+            slots, values = _split(lists, scalars)
+            graph, _, numbers = variants.get(slots)
+            native.plan(graph.handle, *values, *numbers)
+
+    vars(fused).update(program=program, _run=run_given, _check=check)
     return fused
 
 

@@ -34,6 +34,11 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def unwrapped_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its Python, which serves only default arguments and `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
 def in_functionalize() -> bool:
     stack = torch._C._functorch.get_interpreter_stack() or []
     return any(level.key() == torch._C._functorch.TransformType.Functionalize for level in stack)

@@ -10,7 +10,9 @@ namespace {
 // order of the parameters, so try the next item first.
 class StateCursor {
  public:
-  explicit StateCursor(PyObject* state) : state_(state) {}
+  StateCursor(PyObject* state, Py_ssize_t position) : state_(state), position_(position) {}
+
+  Py_ssize_t position() const { return position_; }
 
   PyObject* next_if(PyObject* parameter) {
     Py_ssize_t position = position_;
@@ -29,7 +31,7 @@ class StateCursor {
 
  private:
   PyObject* state_;
-  Py_ssize_t position_ = 0;
+  Py_ssize_t position_;
 };
 
 // A tuple that is filled as a list would be. The engine takes a tuple without copying it.
@@ -50,8 +52,7 @@ class Column {
 
 py::object collect_group(StateCursor& cursor, const py::tuple& parameters, const py::tuple& keys) {
   const size_t size = parameters.size(), key_count = keys.size();
-  std::vector<Column> columns;
-  columns.reserve(2 + key_count);
+  c10::SmallVector<Column, 8> columns;
   for (size_t k = 0; k < 2 + key_count; ++k) columns.emplace_back(size);
   size_t count = 0;
   bool complete = true;
@@ -75,25 +76,22 @@ py::object collect_group(StateCursor& cursor, const py::tuple& parameters, const
     columns[1].add(count++, to_python(gradient));
   }
   if (!complete) return py::none();
-  py::tuple all(columns.size());
-  for (size_t k = 0; k < columns.size(); ++k) all[k] = std::move(columns[k]).first(count);
-  return std::move(all);
+  py::dict state;
+  for (size_t k = 0; k < key_count; ++k) state[keys[k]] = std::move(columns[2 + k]).first(count);
+  return py::make_tuple(std::move(columns[0]).first(count), std::move(columns[1]).first(count),
+                        state);
 }
 
 }  // namespace
 
-// For each (parameters, keys), tuples over the parameters that have a gradient: the
-// parameters, the gradients, and the state under each key. None if some of that state is
-// missing, or a gradient is sparse or complex.
 py::object collect(PyArguments arguments) {
-  TORCH_CHECK_TYPE(arguments.size() == 2 && PyDict_Check(arguments[0]), "the state must be a dict");
-  StateCursor cursor(arguments[0]);
-  py::list groups;
-  for (py::handle group : py::handle(arguments[1])) {
-    const auto pair = py::cast<py::tuple>(group);
-    groups.append(collect_group(cursor, py::tuple(pair[0]), py::tuple(pair[1])));
-  }
-  return std::move(groups);
+  TORCH_CHECK_TYPE(arguments.size() == 4 && PyDict_Check(arguments[0]), "the state must be a dict");
+  StateCursor cursor(arguments[0], py::cast<Py_ssize_t>(arguments[1]));
+  const auto as_tuple = [](PyObject* items) {
+    return py::tuple(py::reinterpret_borrow<py::object>(items));
+  };
+  const py::object lists = collect_group(cursor, as_tuple(arguments[2]), as_tuple(arguments[3]));
+  return py::make_tuple(lists, cursor.position());
 }
 
 }  // namespace foreach

@@ -42,7 +42,9 @@ py::object program_of(PyArguments arguments);
 // set_host(module), in host.cpp.
 py::object set_host(PyArguments arguments);
 
-// collect(state, groups), in collect.cpp.
+// collect(state, cursor, parameters, keys), in collect.cpp. It returns lists, and a cursor for the
+// next group. The lists cover the parameters that have a gradient: those, the gradients, and a dict
+// of the state under each key. They are None if state is missing, or a gradient sparse or complex.
 py::object collect(PyArguments arguments);
 
 inline constexpr const char* kGraphCapsule = "torch_foreach.graph";

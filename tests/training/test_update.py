@@ -248,9 +248,9 @@ def test_the_hottest_steps_match_their_recipes(name, options, dtype, monkeypatch
     optimizer.step()
     listings, update = [], optimizer._rule.update
 
-    def listed(*lists, **scalars):
+    def listed(lists, scalars):
         listings.append(str(update.program(*lists, **scalars)))
 
-    monkeypatch.setattr(optimizer, "_rule", optimizer._rule._replace(update=listed))
+    monkeypatch.setattr(update, "_run", listed)
     optimizer.step()
     assert ", 1 kernel" in listings[0], listings[0]

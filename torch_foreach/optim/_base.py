@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from .._api import FUNCTIONS
@@ -113,14 +114,17 @@ class FusedOptimizer(Optimizer):
             wide = torch.get_default_dtype() == torch.float64
             return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
         dtype = None if param.is_complex() else self.state_dtype
-        if torch.compiler.is_dynamo_compiling() or not native.are_plain(param):
+        if is_dynamo_compiling() or not native.are_plain(param):
             return torch.zeros_like(param, dtype=dtype)
         return empty_like([param], dtype=dtype)[0].zero_()  # ours asks for huge pages
 
     def options(self, group: Group) -> Group:
         """The rule's keyword arguments. It is asked in every step, as schedulers edit groups."""
-        options = {key: group[key] for key in self._rule.keywords if key in group}
-        if "betas" in group and "beta1" in self._rule.keywords:
+        options, keywords = {}, self._rule.keywords
+        for key in keywords:
+            if key in group:
+                options[key] = group[key]
+        if "betas" in group and "beta1" in keywords:
             options["beta1"], options["beta2"] = group["betas"]
         return options
 
@@ -130,7 +134,7 @@ class FusedOptimizer(Optimizer):
         # Optimizer's wrapper costs more than a small model's whole step, so it runs only when it
         # has work to do. A subclass with its own `step` has had that wrapped already.
         if (
-            not torch.compiler.is_dynamo_compiling()
+            not is_dynamo_compiling()
             and is_step_observed(self)
             and type(self).step is FusedOptimizer.step
         ):
@@ -161,42 +165,47 @@ class FusedOptimizer(Optimizer):
         return loss
 
     def _update(self, added: list[Any]) -> bool:
-        compiling = torch.compiler.is_dynamo_compiling()
-        groups = self.param_groups
-        wanted = [(group["params"], self.state_keys(group)) for group in groups]
-        found = [None] * len(groups) if compiling else native.collect(self.state, wanted)
-        batches, offset = [], 0
-        for group, (params, keys), lists in zip(groups, wanted, found, strict=True):
+        compiling = is_dynamo_compiling()
+        batches, offset, lists, cursor = [], 0, None, 0
+        for group in self.param_groups:
+            keys = self.state_keys(group)
+            if not compiling:
+                lists, cursor = native.collect(self.state, cursor, group["params"], keys)
             batch = self._batch(group, keys, lists, offset, added)
-            offset += len(params)
-            if batch.lists[0]:
+            offset += len(group["params"])
+            if batch[0][0]:
                 batches.append(batch)
 
-        if self.max_grad_norm is not None or self.skip_nonfinite:
-            norm = FUNCTIONS["total_norm"]([grad for batch in batches for grad in batch.lists[1]])
-            self._grad_norm[0] = norm
-            if self.skip_nonfinite and not norm.isfinite():
-                return False
-            for batch in batches if self.max_grad_norm is not None else ():
-                batch.options.update(norm_=norm, max_norm_=self.max_grad_norm)
+        if (self.max_grad_norm is not None or self.skip_nonfinite) and not self._clip(batches):
+            return False
         if self.ema is not None:
-            shares, averages, values = self.ema._divide([batch.lists[0] for batch in batches])
-            for batch, share in zip(batches, shares, strict=True):
-                batch.lists[2], batch.options["decay_"] = share, self.ema.decay
+            shares, averages, values = self.ema._divide([lists[0] for lists, _ in batches])
+            batches = [
+                ((*lists[:2], share, *lists[3:]), options | {"decay_": self.ema.decay})
+                for (lists, options), share in zip(batches, shares, strict=True)
+            ]
 
         update: Any = self._rule.update
         if len(batches) > 1 and not compiling:
             batches = merged(batches)
-            for batch in batches[1:]:
-                update._check(*batch.lists, **batch.options)
-        for batch in batches:
-            update(*batch.lists, **batch.options)
+            for lists, options in batches[1:]:
+                update._check(lists, options)
+        for lists, options in batches:
+            update(*lists, **options) if compiling else update._run(lists, options)
         if self.ema is not None:
             with torch.no_grad():
                 self.ema._update(averages, values)
-        for group in groups if self.rounding == "stochastic" else ():
+        for group in self.param_groups if self.rounding == "stochastic" else ():
             group["rounding_step"] = group.get("rounding_step", 0) + 1
         return True
+
+    def _clip(self, batches: list[Batch]) -> bool:
+        """Takes the gradients' norm, and hands it to the batches. Returns whether to step."""
+        norm = FUNCTIONS["total_norm"]([grad for lists, _ in batches for grad in lists[1]])
+        self._grad_norm[0] = norm
+        for _, options in batches if self.max_grad_norm is not None else ():
+            options["norm_"], options["max_norm_"] = norm, self.max_grad_norm
+        return not (self.skip_nonfinite and not norm.isfinite())
 
     def _batch(
         self, group: Group, keys: tuple[str, ...], lists: Any, offset: int, added: list[Any]
@@ -206,11 +215,14 @@ class FusedOptimizer(Optimizer):
         first: Any = 0
         if lists is None:
             lists, first = self._collect(group, keys, added)
-        params, grads, *state = lists
+        params, grads, state = lists
         for key, value in options.items():
             if type(value) not in _PLAIN and isinstance(value, Tensor) and value.dim():
                 options[key] = value.reshape(())
-        options.update(zip(keys, state, strict=True))
+        tensors = [params, grads, None]
+        for key in rule.tensors:
+            tensors.append(state.pop(key, None))
+        options.update(state)
         if "first" in rule.keywords:
             options["first"] = first
         if group.get("maximize"):
@@ -224,9 +236,7 @@ class FusedOptimizer(Optimizer):
             options.update(
                 key_=seed + offset * 64, count_=group.get("rounding_step", 0), index_=indices
             )
-        return Batch(
-            [params, grads, None, *[options.pop(key, None) for key in rule.tensors]], options
-        )
+        return tuple(tensors), options
 
     def _collect(self, group: Group, keys: tuple[str, ...], added: list[Any]) -> tuple[Any, Any]:
         """`native.collect` for rare cases: new or old-style state, complex or sparse tensors."""
@@ -254,7 +264,8 @@ class FusedOptimizer(Optimizer):
             tensors = [param, grad.resolve_conj(), *[state[key] for key in keys]]
             rows.append([torch.view_as_real(x) if x.is_complex() else x for x in tensors])
             first.append(1 if missing else 0)
-        return [[row[k] for row in rows] for k in range(2 + len(keys))], first
+        params, grads, *columns = [[row[k] for row in rows] for k in range(2 + len(keys))]
+        return (params, grads, dict(zip(keys, columns, strict=True))), first
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         with keeping_precision(self):

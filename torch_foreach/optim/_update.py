@@ -22,25 +22,23 @@ class Rule(NamedTuple):
     state: tuple[str, ...]  # all of its state
 
 
-class Batch(NamedTuple):
-    """The arguments of one call of `Rule.update`."""
-
-    lists: list[Any]
-    options: dict[str, Any]
+# The lists and the scalars for one call of `Rule.update`. Its first lists are `param`, `grad`, `ema`.
+Batch = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def merged(batches: list[Batch]) -> list[Batch]:
     """Joins batches that run the same program, with scalars for each entry where they differ."""
     alike: dict[Any, list[Batch]] = {}
-    for batch in batches:
-        values = (*batch.lists, *batch.options.values())
+    for lists, options in batches:
+        values = (*lists, *options.values())
         variant = [v if type(v) in _SELECTING or isinstance(v, str) else ... for v in values]
-        alike.setdefault((*batch.options, *variant), []).append(batch)
+        alike.setdefault((*options, *variant), []).append((lists, options))
     return [_joined(parts) if len(parts) > 1 else parts[0] for parts in alike.values()]
 
 
 def _joined(parts: list[Batch]) -> Batch:
-    sizes = [len(part.lists[0]) for part in parts]
+    all_lists, all_options = zip(*parts, strict=True)
+    sizes = [len(lists[0]) for lists in all_lists]
 
     def join(values: Sequence[Any]) -> Any:
         first = values[0]
@@ -54,8 +52,8 @@ def _joined(parts: list[Batch]) -> Batch:
             joined += value if isinstance(value, (list, tuple)) else [value] * size
         return joined
 
-    lists = [join(column) for column in zip(*(part.lists for part in parts), strict=True)]
-    return Batch(lists, {k: join([part.options[k] for part in parts]) for k in parts[0].options})
+    options = {key: join([own[key] for own in all_options]) for key in all_options[0]}
+    return tuple(map(join, zip(*all_lists, strict=True))), options
 
 
 def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
