@@ -13,7 +13,7 @@ import torch
 from torch_foreach._native import native
 
 from . import report
-from .harness import HERE, Result
+from .harness import HERE, Result, keep_freed_memory
 
 SUITES = [
     *("core", "optimisers", "features", "movement"),
@@ -82,6 +82,7 @@ def main() -> None:
         from .publish import publish  # now, so that a missing matplotlib does not waste the run
 
     print(hardware)
+    keep_freed_memory()
     for suite in () if options.load else suites:
         results[suite] = run(suite, options.only, options.threads)
         save(options.json, hardware, results)  # after each suite, in case a later one fails

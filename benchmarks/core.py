@@ -88,4 +88,4 @@ def run(wanted: Any) -> Iterator[Result]:
     for case, make in CASES.items():
         for workload, target in zip(WORKLOADS, TARGETS[case].split(", "), strict=True):
             if wanted(case, workload):
-                yield Result(case, workload, interleaved(make(workload), 15), target)
+                yield Result(case, workload, interleaved(make(workload), 25), target)

@@ -191,6 +191,17 @@ def long_lists(_: str, make: Callable[[list[Tensor]], Callable[[], object]]) -> 
     return {name: seconds[name] / count for name, count in counts.items()}, {}
 
 
+def long_list_in_parts(_: str) -> Measured:
+    """10,000 entries stay in the cache between calls. Here both sides come from memory."""
+    xs, ys = ([torch.rand(64) for _ in range(100_000)] for _ in range(2))
+    parts = [(xs[at : at + 10_000], ys[at : at + 10_000]) for at in range(0, len(xs), 10_000)]
+    contenders = {
+        OURS: lambda: fe.add_(xs, ys, alpha=1e-3),
+        "ours in ten calls": lambda: [fe.add_(*part, alpha=1e-3) for part in parts],
+    }
+    return {name: seconds / len(xs) for name, seconds in interleaved(contenders).items()}, {}
+
+
 def add_call(xs: list[Tensor]) -> Callable[[], object]:
     return functools.partial(fe.add_, xs, [x.clone() for x in xs], alpha=1e-3)
 
@@ -213,6 +224,7 @@ CASES: dict[str, tuple[Callable[[str], Measured], dict[str, str]]] = {
     "@fuse fixed cost": (fuse_fixed_cost, {"1 element": "1x"}),
     "import": (import_time, {"after torch": "1x"}),
     "add_, for an entry": (functools.partial(long_lists, make=add_call), {"100,000": "0.67x"}),
+    "add_, for an uncached entry": (long_list_in_parts, {"100,000": "0.67x"}),
     "AdamW, for an entry": (functools.partial(long_lists, make=adamw_call), {"100,000": "0.67x"}),
 }
 

@@ -29,6 +29,15 @@ OURS, LIMIT = "ours", "limit"
 Contenders = dict[str, Callable[[], object]]
 
 
+def keep_freed_memory() -> None:
+    """glibc returns the top of its heap to the system, so by luck of placement one contender pays
+    page faults for its results and another does not. This stops that for tensors under 32 MiB."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 32 << 20)  # where glibc's own adjustment ends
+
+
 def tensors(workload: str, dtype: torch.dtype = torch.float32) -> list[Tensor]:
     """Values in (0.1, 0.9), where every function is defined."""
     return [torch.empty(shape).uniform_(0.1, 0.9).to(dtype) for shape in SHAPES[workload]]

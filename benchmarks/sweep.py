@@ -10,7 +10,7 @@ import torch_foreach as fe
 from torch_foreach import _reference
 from torch_foreach._table import COMPOSED, ELEMENTWISE, FLOATS, PUBLIC, Op
 
-from .harness import OURS, Result, interleaved, tensors
+from .harness import OURS, Contenders, Result, interleaved, tensors
 
 # What one would write in PyTorch, where that is not the function of the same name.
 PLAIN: dict[str, Callable[..., Any]] = {
@@ -49,6 +49,13 @@ def operands(op: Op, floats: list[Any], integers: list[Any], masks: Any) -> list
     return special.get(op.name) or (floats if op.domain & FLOATS else integers)[: op.operands]
 
 
+def timed(contenders: Contenders) -> dict[str, float]:
+    """A few rounds show a clear win. Anything closer is timed afresh, with enough to settle it."""
+    seconds = interleaved(contenders, 5, 0.004)
+    is_clear = seconds["pytorch"] > 1.3 * seconds[OURS]
+    return seconds if is_clear else interleaved(contenders, 41, 0.004)
+
+
 def run(wanted: Any) -> Iterator[Result]:
     for workload in ("lora_r8", "mobilenet_v2", "large"):
         for dtype in (torch.float32, torch.bfloat16):
@@ -69,4 +76,4 @@ def run(wanted: Any) -> Iterator[Result]:
                     "pytorch": functools.partial(peer(op, name), *arguments),
                 }
                 label = f"{name} {suffix if op.domain & FLOATS else 'int32'}"
-                yield Result(label, workload, interleaved(contenders, 5, 0.004), "0.95x")
+                yield Result(label, workload, timed(contenders), "0.95x")
