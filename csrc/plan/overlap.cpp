@@ -1,6 +1,8 @@
 // Overlap by address ranges: sort them, and look into each cluster that holds a write.
 #include "plan/overlap.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 #include <bit>
 #include <utility>
@@ -63,6 +65,29 @@ bool can_share(const Call& call, size_t entry, const Range& a, const Range& b) {
   return false;
 }
 
+bool has_concrete_strides(const c10::TensorImpl& tensor) {
+  return !tensor.has_symbolic_sizes_strides() && !tensor.is_nested() &&
+         tensor.layout() == c10::kStrided;
+}
+
+SelfOverlap self_overlap(const c10::TensorImpl& tensor) {
+  if (tensor.is_non_overlapping_and_dense() || tensor.numel() == 0) return SelfOverlap::No;
+  c10::SmallVector<std::pair<int64_t, int64_t>, 8> dims;
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (tensor.sizes()[d] > 1) dims.emplace_back(tensor.strides()[d], tensor.sizes()[d]);
+  }
+  std::ranges::sort(dims);
+  SelfOverlap verdict = SelfOverlap::No;
+  int64_t extent = 1, count = 1;
+  for (const auto& [stride, size] : dims) {
+    if (stride < extent) verdict = SelfOverlap::Maybe;
+    extent += stride * (size - 1);
+    count *= size;
+    if (count > extent) return SelfOverlap::Yes;  // more elements than places
+  }
+  return verdict;
+}
+
 }  // namespace
 
 bool StorageWatch::suspicious() const {
@@ -105,22 +130,19 @@ std::vector<Sharing> find_sharing(const Call& call, const Plan& plan) {
   return sharing;
 }
 
-SelfOverlap self_overlap(const c10::TensorImpl& tensor) {
-  if (tensor.is_non_overlapping_and_dense() || tensor.numel() == 0) return SelfOverlap::No;
-  c10::SmallVector<std::pair<int64_t, int64_t>, 8> dims;
-  for (int64_t d = 0; d < tensor.dim(); ++d) {
-    if (tensor.sizes()[d] > 1) dims.emplace_back(tensor.strides()[d], tensor.sizes()[d]);
+SelfOverlap check_destination(const Call& call, int argument, size_t entry) {
+  const c10::TensorImpl& tensor = *call.arguments[argument].tensors[entry];
+  if (!tensor.version_counter().enabled() && !c10::InferenceMode::is_enabled()) {
+    fail(call.graph.name, call.label(argument, entry),
+         " is an inference tensor, which cannot be written outside inference mode");
   }
-  std::ranges::sort(dims);
-  SelfOverlap verdict = SelfOverlap::No;
-  int64_t extent = 1, count = 1;
-  for (const auto& [stride, size] : dims) {
-    if (stride < extent) verdict = SelfOverlap::Maybe;
-    extent += stride * (size - 1);
-    count *= size;
-    if (count > extent) return SelfOverlap::Yes;  // more elements than places
+  const SelfOverlap overlap = has_concrete_strides(tensor) ? self_overlap(tensor) : SelfOverlap::No;
+  if (overlap == SelfOverlap::Yes && !call.graph.fills) {
+    fail(call.graph.name, call.label(argument, entry), " overlaps itself (shape ",
+         shape_text(tensor.sizes()), ", strides ", shape_text(tensor.strides()),
+         "), so it cannot be written; clone it first");
   }
-  return verdict;
+  return overlap;
 }
 
 }  // namespace foreach

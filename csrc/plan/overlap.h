@@ -43,6 +43,8 @@ enum class Sharing : uint8_t {
 std::vector<Sharing> find_sharing(const Call& call, const Plan& plan);
 
 enum class SelfOverlap { No, Yes, Maybe };
-SelfOverlap self_overlap(const c10::TensorImpl& tensor);
+
+// Raises if this tensor of the call cannot be written, and else says whether it overlaps itself.
+SelfOverlap check_destination(const Call& call, int argument, size_t entry);
 
 }  // namespace foreach

@@ -1,14 +1,13 @@
 // The planner's loop over the entries. It is on every call's path, so the usual case comes first
-// and the rest lives in shapes.cpp, layout.cpp and overlap.cpp.
+// and the rest lives in cells.cpp, shapes.cpp, layout.cpp and overlap.cpp.
 #include "plan/planner.h"
 
 #include <c10/core/DefaultDtype.h>
-#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
+#include "plan/cells.h"
 #include "plan/columns.h"
 #include "plan/dtypes.h"
 #include "plan/errors.h"
@@ -23,11 +22,6 @@ namespace {
 
 using Form = Argument::Form;
 using Role = Graph::Parameter::Role;
-
-bool has_concrete_strides(const c10::TensorImpl& tensor) {
-  return !tensor.has_symbolic_sizes_strides() && !tensor.is_nested() &&
-         tensor.layout() == c10::kStrided;
-}
 
 bool mixes_types(c10::ArrayRef<c10::Scalar> numbers) {
   return std::ranges::any_of(numbers, [&](const c10::Scalar& number) {
@@ -66,24 +60,23 @@ class Planner {
       planned_.gathered.resize(call_.entries);
     }
     while (entry_ < call_.entries) {
-      const bool is_native = add_entry();
+      const bool is_dense = add_entry() && plan_.rows.back().layout < 0;
       ++entry_;
-      if (is_native && !vary_ && given_ > 0 && !graph_.dims && !graph_.format) add_usual_entries();
+      if (is_dense && !vary_ && given_ > 0 && !graph_.dims && !graph_.format) add_usual_entries();
     }
     if (!graph_.written.empty() && watch_.suspicious()) resolve_sharing();
     return std::move(planned_);
   }
 
  private:
-  // Goes on for as long as the entries are of the usual sort, in blocks that grow while they are.
+  // Goes on for as long as the entries are of the usual sort; see plan/columns.h.
   void add_usual_entries() {
     Found found[kMaxArguments];
-    for (size_t block = 16; entry_ < call_.entries; block = Found::kMost) {
-      size_t count = std::min(block, call_.entries - entry_);
+    for (size_t count = Found::kMost; count == Found::kMost;) {
+      count = std::min(count, call_.entries - entry_);
       for (size_t c = 0; c < columns_.size(); ++c)
         count = scan(columns_[c], columns_[0], entry_, count, found[c]);
       if (count > 0) add_usual_rows(found, count);
-      if (count < block) return;
     }
   }
 
@@ -96,22 +89,22 @@ class Planner {
       for (size_t i = 0; c < given_ && i < count; ++i) data[i * stride + c] = found[c].addresses[i];
       watch(columns_[c], {found[c].storages, count});
     }
-    const bool repeats = own_scalars_.empty();
-    const size_t cells = plan_.rows.back().cells,
-                 own_cells = program.reduces ? program.cells.size() : 0;
-    if (repeats && own_cells) repeat_cells(count);
-    const bool is_all = stride == given_ && repeats && !program.reduces;
+    const size_t last_cells = plan_.rows.back().cells;
+    const size_t own_cells = program.reduces ? program.cells.size() : 0;
+    if (own_cells && !cells_.varies()) cells_.repeat(count);
+    const bool needs_more = stride > given_ || program.reduces || cells_.varies();
     for (size_t i = 0; i < count; ++i) {
       const c10::TensorImpl& lead = *columns_[0].tensors[first + i];
       Row& row = plan_.rows.emplace_back(&program, lead.numel(), 1, first + i, start + i * stride,
-                                         cells + (i + 1) * own_cells, -1, true);
-      if (is_all) continue;
+                                         last_cells + (i + 1) * own_cells, -1, true);
+      if (!needs_more) continue;
       entry_ = first + i;
-      for (size_t p = given_; p < program.ports.size(); ++p)
-        data[i * stride + p] =
-            address(*add_output(program.ports[p], lead.sizes(), {}), program.ports[p]);
-      add_scalars(row, {});
-      if (!repeats) add_cells(row);
+      for (size_t p = given_; p < program.ports.size(); ++p) {
+        const Port& port = program.ports[p];
+        data[i * stride + p] = address(*add_output(port, lead.sizes(), {}), port);
+      }
+      add_scalar_outputs(row, {});
+      if (cells_.varies()) cells_.add(row);
     }
     entry_ = first + count;
   }
@@ -157,27 +150,13 @@ class Planner {
       const Column::Kind kind(tensor);
       known &= kind == std::exchange(column.kind, kind);
       if (!column.written) continue;
-      known &= check_destination(tensor, column.argument);
+      if (check_destination(call_, column.argument, entry_) != SelfOverlap::No) {
+        overlapping_ = entry_;
+        known = false;
+      }
       if (is_plain(tensor)) storage_of(tensor).mutable_data();  // see Note [Copy on write]
     }
     return known;
-  }
-
-  // Raises if it cannot be written. Returns false if only PyTorch knows what writing it means.
-  bool check_destination(const c10::TensorImpl& tensor, int argument) {
-    if (!tensor.version_counter().enabled() && !c10::InferenceMode::is_enabled()) {
-      fail(graph_.name, call_.label(argument, entry_),
-           " is an inference tensor, which cannot be written outside inference mode");
-    }
-    const SelfOverlap overlap =
-        has_concrete_strides(tensor) ? self_overlap(tensor) : SelfOverlap::No;
-    if (overlap == SelfOverlap::Yes && !graph_.fills) {
-      fail(graph_.name, call_.label(argument, entry_), " overlaps itself (shape ",
-           shape_text(tensor.sizes()), ", strides ", shape_text(tensor.strides()),
-           "), so it cannot be written; clone it first");
-    }
-    if (overlap != SelfOverlap::No) overlapping_ = entry_;
-    return overlap == SelfOverlap::No;
   }
 
   // Brings the signature up to date. Returns why the kernels cannot take the entry, if so.
@@ -244,12 +223,12 @@ class Planner {
     char** const data = add_data(1);
     for (size_t p = 0; p < program.ports.size(); ++p)
       data[p] = address(*ports[p], program.ports[p]);
-    add_scalars(row, reduced_shape);
-    add_cells(row);
+    add_scalar_outputs(row, reduced_shape);
+    cells_.add(row);
     return nullptr;
   }
 
-  [[gnu::always_inline]] void add_scalars(Row& row, c10::IntArrayRef reduced_shape) {
+  [[gnu::always_inline]] void add_scalar_outputs(Row& row, c10::IntArrayRef reduced_shape) {
     if (row.numel == 0 && program_->reduces && !graph_.dims) check_empty_reduction(call_, entry_);
     char** data = plan_.data.data() + row.data + program_->ports.size();
     for (const ScalarPort& scalar : program_->scalar_outputs)
@@ -258,13 +237,7 @@ class Planner {
 
   void choose_program() {
     program_ = &program_for(graph_, signature_, entry_);
-    own_scalars_.clear();
-    for (const ScalarPort& scalar : program_->scalar_inputs) {
-      const Argument& argument = call_.arguments[scalar.port.index];
-      const bool each = argument.form == Form::List || argument.form == Form::Numbers;
-      if (each || (argument.form != Form::Number && argument.tensors[0]->dim() > 0))
-        own_scalars_.push_back(scalar);
-    }
+    cells_.set_program(*program_);
   }
 
   // The general case: any strides, broadcasting, and reductions over some dimensions.
@@ -339,63 +312,6 @@ class Planner {
     });
   }
 
-  Word read_scalar(const Port& port) const {
-    const Argument& argument = call_.arguments[port.index];
-    if (argument.holds_numbers()) {
-      const c10::Scalar& number = argument.number(entry_);
-      return port.dtype == DType::F64 ? std::bit_cast<Word>(number.toDouble()) : number.toLong();
-    }
-    const c10::TensorImpl& tensor = *argument.tensor(entry_);
-    const int64_t step = tensor.dim() ? tensor.strides()[0] * size_of(port.dtype) : 0;
-    Word word = 0;
-    copy_scalar(&word, address(tensor, port) + entry_ * step, port.dtype);
-    return word;
-  }
-
-  // Reads the entry's scalars. An entry with those of the last one shares its cells, so that the
-  // scalar stage usually runs once for the whole list.
-  [[gnu::always_inline]] void add_cells(Row& row) {
-    const Program& program = *program_;
-    const Row* last = &row == plan_.rows.data() ? nullptr : &row - 1;
-    const auto is_as_before = [&](const ScalarPort& scalar) {
-      return read_scalar(scalar.port) == plan_.cells[last->cells + scalar.cell];
-    };
-    row.repeats = last && last->program == &program &&
-                  (own_scalars_.empty() || std::ranges::all_of(own_scalars_, is_as_before));
-    if (!row.repeats) return read_cells(row);
-    row.cells = last->cells;
-    if (!program.reduces) return;
-    row.cells = plan_.cells.size();
-    repeat_cells(1);
-  }
-
-  // A reduction's result needs a cell of its own, so such rows cannot share theirs.
-  void repeat_cells(size_t rows) {
-    const size_t count = program_->cells.size(), start = plan_.cells.size();
-    plan_.cells.resize(start + rows * count);
-    Word* const cells = plan_.cells.data() + start;
-    for (size_t c = 0; c < rows * count; ++c) cells[c] = cells[c - count];
-  }
-
-  [[gnu::noinline]] void read_cells(Row& row) {
-    const Program& program = *program_;
-    for (const NumberCheck& check : program.checks) {
-      const Argument& argument = call_.arguments[check.argument];
-      if (!argument.holds_numbers()) continue;
-      const double value = argument.number(entry_).toDouble();
-      if (!(value >= check.lowest && value <= check.highest)) {
-        fail(graph_.name, call_.label(check.argument, entry_), " is ", value, ", ",
-             check.complaint);
-      }
-    }
-    row.cells = plan_.cells.size();
-    if (program.reduces && row.cells == 0)
-      plan_.cells.reserve(call_.entries * program.cells.size());
-    plan_.cells.insert(plan_.cells.end(), program.cells.begin(), program.cells.end());
-    for (const auto& [port, cell] : program.scalar_inputs)
-      plan_.cells[row.cells + cell] = read_scalar(port);
-  }
-
   // Note [Copy on write]
   // Such a storage moves when it is first asked for memory to write. If an earlier entry reads it,
   // it appears twice and the call comes here, where all addresses are taken again.
@@ -434,9 +350,9 @@ class Planner {
   Signature signature_;
   const Program* program_ = nullptr;  // for signature_, or null if that has changed
   c10::SmallVector<Column, 8> columns_;
-  size_t given_ = 0;                             // how many of them are ports
-  c10::SmallVector<ScalarPort, 4> own_scalars_;  // the program's that have a value for each entry
-  bool vary_ = !call_.subclasses.empty();        // entries may differ in more than columns_ shows
+  size_t given_ = 0;  // how many of them are ports
+  CellReader cells_{call_, plan_};
+  bool vary_ = !call_.subclasses.empty();  // entries may differ in more than columns_ shows
   StorageWatch watch_;
   size_t overlapping_ = -1;  // the last entry whose destination may overlap itself
   size_t entry_ = 0;

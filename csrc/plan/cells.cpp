@@ -1,0 +1,76 @@
+// Scalars from numbers and tensors, and the checks on their range.
+#include "plan/cells.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "plan/errors.h"
+#include "plan/tensors.h"
+
+namespace foreach {
+
+void CellReader::set_program(const Program& program) {
+  using Form = Argument::Form;
+  program_ = &program;
+  own_.clear();
+  for (const ScalarPort& scalar : program.scalar_inputs) {
+    const Argument& argument = call_.arguments[scalar.port.index];
+    const bool each = argument.form == Form::List || argument.form == Form::Numbers;
+    if (each || (argument.form != Form::Number && argument.tensors[0]->dim() > 0))
+      own_.push_back(scalar);
+  }
+}
+
+[[gnu::flatten]] void CellReader::add(Row& row) {
+  const Row* last = &row == plan_.rows.data() ? nullptr : &row - 1;
+  const auto is_as_before = [&](const ScalarPort& scalar) {
+    return read(scalar.port, row.entry) == plan_.cells[last->cells + scalar.cell];
+  };
+  row.repeats = last && last->program == program_ && std::ranges::all_of(own_, is_as_before);
+  if (!row.repeats) return read_all(row);
+  row.cells = program_->reduces ? plan_.cells.size() : last->cells;
+  if (program_->reduces) repeat(1);
+}
+
+void CellReader::repeat(size_t rows) {
+  const size_t count = program_->cells.size(), start = plan_.cells.size();
+  plan_.cells.resize(start + rows * count);
+  Word* const cells = plan_.cells.data();
+  for (size_t c = start; c < start + rows * count; ++c) cells[c] = cells[c - count];
+}
+
+Word CellReader::read(const Port& port, size_t entry) const {
+  const Argument& argument = call_.arguments[port.index];
+  if (argument.holds_numbers()) {
+    const c10::Scalar& number = argument.number(entry);
+    return port.dtype == DType::F64 ? std::bit_cast<Word>(number.toDouble()) : number.toLong();
+  }
+  const c10::TensorImpl& tensor = *argument.tensor(entry);
+  const char* first = address_of(tensor, size_of(port.dtype), [&](const auto&... why) {
+    fail(call_.graph.name, call_.label(port.index, entry), why...);
+  });
+  const int64_t step = tensor.dim() ? tensor.strides()[0] * size_of(port.dtype) : 0;
+  Word word = 0;
+  copy_scalar(&word, first + entry * step, port.dtype);
+  return word;
+}
+
+[[gnu::noinline]] void CellReader::read_all(Row& row) {
+  const Program& program = *program_;
+  for (const NumberCheck& check : program.checks) {
+    const Argument& argument = call_.arguments[check.argument];
+    if (!argument.holds_numbers()) continue;
+    const double value = argument.number(row.entry).toDouble();
+    if (!(value >= check.lowest && value <= check.highest)) {
+      fail(call_.graph.name, call_.label(check.argument, row.entry), " is ", value, ", ",
+           check.complaint);
+    }
+  }
+  row.cells = plan_.cells.size();
+  if (program.reduces && row.cells == 0) plan_.cells.reserve(call_.entries * program.cells.size());
+  plan_.cells.insert(plan_.cells.end(), program.cells.begin(), program.cells.end());
+  for (const auto& [port, cell] : program.scalar_inputs)
+    plan_.cells[row.cells + cell] = read(port, row.entry);
+}
+
+}  // namespace foreach
