@@ -25,10 +25,9 @@ struct Tile {
     } else if constexpr (std::is_same_v<S, float>) {
       return simd::as_double(simd::load<simd::HalfF32>(from));
     } else if constexpr (simd::kSingle<V>) {
-      return std::bit_cast<V>(simd::load_halves(from) << 16);
+      return std::bit_cast<V>(simd::load_uint16(from) << 16);
     } else {
-      const auto codes = simd::load<simd::Vec<uint16_t, simd::kBytes / 4>>(from);
-      const auto bits = __builtin_convertvector(codes, simd::Vec<uint32_t, simd::kBytes / 2>) << 16;
+      const auto bits = simd::load_uint16<simd::kBytes / 2>(from) << 16;
       return simd::as_double(std::bit_cast<simd::HalfF32>(bits));
     }
   }

@@ -233,16 +233,17 @@ V round(V v) {
   }
 }
 
-// As many 16-bit integers as a vector has 32-bit lanes.
-inline U32 load_halves(const void* from) {
-#if defined(__AVX512F__)
-  return (U32)_mm512_maskz_cvtepu16_epi32(-1,
-                                          load<__m256i>(from));  // GCC 12 warns of the plain one
-#elif defined(__AVX2__)
-  return (U32)_mm256_cvtepu16_epi32(load<__m128i>(from));
-#else
-  return __builtin_convertvector(load<Vec<uint16_t, kBytes / 2>>(from), U32);
+// As many 16-bit integers as the result has 32-bit lanes. GCC widens poorly if left to itself.
+template <int Bytes = kBytes, class W = Vec<uint32_t, Bytes>>
+W load_uint16(const void* from) {
+#if defined(__AVX512F__)  // GCC 12 warns of the unmasked form
+  if constexpr (Bytes == 64) return (W)_mm512_maskz_cvtepu16_epi32(-1, load<__m256i>(from));
 #endif
+#if defined(__AVX2__)
+  if constexpr (Bytes == 32) return (W)_mm256_cvtepu16_epi32(load<__m128i>(from));
+  if constexpr (Bytes == 16) return (W)_mm_cvtepu16_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#endif
+  return __builtin_convertvector(load<Vec<uint16_t, Bytes / 2>>(from), W);
 }
 
 using HalfF32 = Vec<float, kBytes / 2>;

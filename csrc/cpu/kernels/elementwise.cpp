@@ -50,7 +50,7 @@ void loop(const Instruction& ins, char* const* slots, Span span,
   }
 }
 
-template <class F, int... Tile, int... Scalar>
+template <class F, bool kExact, int... Tile, int... Scalar>
 void loop_bfloat16(const Instruction& ins, char* const* slots, Span span,
                    std::integer_sequence<int, Tile...>, std::integer_sequence<int, Scalar...>) {
   const char* const tiles[] = {slots[ins.in[Tile]]...};
@@ -58,11 +58,13 @@ void loop_bfloat16(const Instruction& ins, char* const* slots, Span span,
       simd::load<F32>(slots[ins.in[sizeof...(Tile) + Scalar]])..., F32{}};
   char* const out = slots[ins.out];
   const bool streams = ins.streams;
+  // An op that never rounds makes bfloat16 values of bfloat16 values. A scalar need not be one.
+  constexpr auto join = kExact && sizeof...(Scalar) == 0 ? pairs::pack : pairs::join;
   for (int64_t at = 0; at < span.count * 2; at += sizeof(U32)) {
     const U32 bits[] = {simd::load_in_halves<U32>(tiles[Tile] + at)...};
     simd::store(out + at,
-                pairs::join(F{}(pairs::even(bits[Tile])..., scalars[Scalar]...),
-                            F{}(pairs::odd(bits[Tile])..., scalars[Scalar]...)),
+                join(F{}(pairs::even(bits[Tile])..., scalars[Scalar]...),
+                     F{}(pairs::odd(bits[Tile])..., scalars[Scalar]...)),
                 streams);
   }
 }
@@ -115,8 +117,9 @@ struct Kernels {
 
   // The scheduler chooses it only when all tiles come first.
   [[gnu::flatten]] static void bfloat16(const Instruction& ins, char* const* slots, Span span) {
-    with_tiles_first<op.operands>(
-        ins, [&](auto... inputs) { loop_bfloat16<F>(ins, slots, span, inputs...); });
+    with_tiles_first<op.operands>(ins, [&](auto... inputs) {
+      loop_bfloat16<F, op.accuracy.ulps == 0>(ins, slots, span, inputs...);
+    });
   }
 
   // bfloat16 has so few values that a costly function of one is best looked up. The table is made
