@@ -282,10 +282,22 @@ class Lowering {
       if (multiplies && step.in[1].kind == Where::Cell)
         return emit_op(node.op->name, {rest, step.in[0], step.in[1]});
       if (!multiplies && uses_[node.inputs[term]] > 1) continue;  // it would divide twice
+      const std::string_view name = multiplies ? "addcmul" : "addcdiv";
+      // Both start by scaling their first factor, so that step merges too, with the same bits.
+      if (const Step* scaling = adds ? scaling_of(step.in[0]) : nullptr)
+        return emit_op(name, {rest, scaling->in[0], step.in[1], scaling->in[1]});
       const Register sign = as(literal(adds ? 1.0 : -1.0), rest.dtype);
-      return emit_op(multiplies ? "addcmul" : "addcdiv", {rest, step.in[0], step.in[1], sign});
+      return emit_op(name, {rest, step.in[0], step.in[1], sign});
     }
     return std::nullopt;
+  }
+
+  // The step that makes this value, if it multiplies a tile by a scalar.
+  const Step* scaling_of(Register value) const {
+    const Step* step = value.kind == Where::Tile ? &steps_[value.index] : nullptr;
+    const bool scales =
+        step && step->op && step->op->name == "mul" && step->in[1].kind == Where::Cell;
+    return scales ? step : nullptr;
   }
 
   // Input `input` of node n, in the compute type. As in PyTorch, an integer that is wider than
