@@ -9,7 +9,8 @@
 namespace foreach {
 
 // Note [Whole blocks]
-// Elementwise kernels have no tail loop: they round their count up to whole vectors. The executor
+// Elementwise kernels have no tail loop: they round their count up to whole vectors, and in float32
+// to pairs of them. (A scalar's cell holds one, but scalars compute in 64 bits.) The executor
 // points them at a tensor only for a multiple of kBlock elements, and passes what is left through
 // padded buffers. So one piece of code computes every element, wherever it lies. Padding holds
 // stale values, which is why no kernel may trap on any input.

@@ -23,13 +23,13 @@ struct Layout {
 
 struct Row {
   const Program* program;
-  int64_t numel;
-  int64_t groups;  // of consecutive elements, each with its own result; 1 unless dims are reduced
-  size_t entry;
-  size_t data;   // into Plan::data: the ports, then the scalar outputs
-  size_t cells;  // into Plan::cells; neighbours with equal scalars share theirs
-  int layout;    // into Plan::layouts, or -1 when dense
-  bool repeats;  // its scalar inputs are those of the row before
+  int64_t numel = 1;
+  int64_t groups = 1;  // of consecutive elements, each with its own result, if dims are reduced
+  size_t entry = 0;
+  size_t data;           // into Plan::data: the ports, then the scalar outputs
+  size_t cells = 0;      // into Plan::cells; neighbours with equal scalars share theirs
+  int layout = -1;       // into Plan::layouts, or -1 when dense
+  bool repeats = false;  // its scalar inputs are those of the row before
 };
 
 struct Plan {

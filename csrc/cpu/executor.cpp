@@ -147,8 +147,8 @@ class Sweep {
       const double parameter = parameter_of(reduction, cells);
       Partial nothing;
       Partial& total = numel ? partials_[first_partials_[r] + index] : nothing;
-      for (const Partial* next = &total; total.count < numel;)
-        reduction.reducer->merge(total, *(next += pass.reductions.size()), parameter);
+      for (size_t piece = 1; total.count < numel; ++piece)
+        reduction.reducer->merge(total, (&total)[piece * pass.reductions.size()], parameter);
       cells[reduction.result] = reduction.reducer->finish(total, parameter);
     }
   }

@@ -16,6 +16,7 @@ inline constexpr int64_t kHandOverCost = 2000;   // of moving its row to another
 inline constexpr int64_t kStridedCost = 8;       // of gathering an element
 inline constexpr int64_t kThreadWork = 100'000;  // the least that pays for waking a thread
 
+// Past so many jobs a list has left this core's cache, so handing them over costs nothing.
 inline constexpr size_t kCachedJobs = 8192;
 
 // A sequence of jobs, each a number of equal units. Cuts fall between units, inside jobs too.
@@ -33,7 +34,6 @@ class Split {
   void add(int64_t units, int64_t cost) {
     jobs_.emplace_back(total_, units);
     total_ += cost + kRowCost;
-    // A very long list has left this core's cache, so no core is nearer to it than another.
     shareable_ +=
         jobs_.size() > kCachedJobs ? cost + kRowCost : std::max<int64_t>(cost - kHandOverCost, 0);
   }

@@ -82,7 +82,8 @@ void Moves::add(const View& to, const View& from, c10::IntArrayRef sizes) {
     signature.set(1, {from.dtype, Category::Dimensioned});
     program = &program_for(graph, signature, 0);
   }
-  Row& row = plan_.rows.emplace_back(Row{program, numel, 1, 0, plan_.data.size(), 0, -1, false});
+  Row& row =
+      plan_.rows.emplace_back(Row{.program = program, .numel = numel, .data = plan_.data.size()});
   plan_.data.insert(plan_.data.end(), {to.data, from.data});
   const Strides ports[] = {to.strides, from.strides};
   set_layout(plan_, row, ports, sizes, {});

@@ -107,7 +107,7 @@ V gated(V factor, V z) {
   return gated(factor, decay_twofold(-simd::abs(z)), z < 0);
 }
 
-// The same within 1.7 ULP, in half the work.
+// The same within 2 ULP, in half the work.
 template <class V>
 V logistic(V factor, V z) {
   if constexpr (simd::kSingle<V>) {

@@ -151,7 +151,7 @@ template <class Exact, auto& plain>
 struct Extreme : Exact {
   template <class T, class S, class V = simd::Vec<T>>
   static Partial tile(const Tile<T, S>& tile, double) {
-    V a{}, b{}, c{}, d{};
+    V a{}, b{}, c{}, d{};  // they take turns, so that no addition waits for the last
     const auto noting = [&](V x) {
       a = std::exchange(b, std::exchange(c, std::exchange(d, a + x)));
       return x;

@@ -40,20 +40,24 @@ V within(double limit, V x, auto vector_form, auto scalar_form) {
 
 inline simd::F32 log1p_float32(simd::F32 x) {
   using V = simd::F32;
-  // 1 + x is 2 ** n * (1 + f), with 1 + f within a factor of sqrt(2) from 1.
+  // 1 + x is 2 ** n * (1 + f), with 1 + f in [0.6875, 1.375).
   constexpr int32_t kOne = std::bit_cast<int32_t>(1.f);
-  constexpr int32_t kLowest = std::bit_cast<int32_t>(std::numbers::sqrt2_v<float> / 2);
+  constexpr int32_t kLowest = std::bit_cast<int32_t>(0.6875f);
   const auto power = (simd::bits(1 + x) - kLowest) & -(1 << 23);
+  // 2 ** -n, held in range once it is too small to matter.
   const V unit = std::bit_cast<V>(kOne - simd::lesser(power, splat<simd::Mask<V>>(64 << 23)));
   const V scaled = std::bit_cast<V>(simd::bits(x) - power), f = scaled + (unit - 1);
   const V n = __builtin_convertvector(power >> 23, V);
   // log(1 + f) is 2 * atanh(s), or f - half + s * (half + a series in s, here a Chebyshev fit).
   const V s = f / (2 + f), square = s * s, half = 0.5f * f * f;
-  const V series = simd::polynomial(square, 2.958004617e-01, 3.998877843e-01, 6.666668504e-01);
+  const V series =
+      simd::polynomial(square, 2.352502105e-01, 2.854306794e-01, 4.000019609e-01, 6.666666646e-01);
   // The large terms are added with their rounding errors kept.
   const V whole = n * kLn2High, first = whole + f, second = first - half;
-  const V of_f = mul_add(unit - 1 - f + scaled, 1 - f, simd::fma(-0.5f * f, f, half));
-  const V lost = (whole - first + f) + (first - second - half) + of_f;
+  const V of_sums = (whole - first + f) + (first - second - half);
+  const V of_half = simd::fma(-0.5f * f, f, half);
+  // f itself is rounded only below -0.25, where the logarithm's slope is about 1.39.
+  const V lost = mul_add(unit - 1 - f + scaled, splat<V>(1.39), of_sums + of_half);
   const V small = mul_add(s, mul_add(square, series, half), mul_add(n, splat<V>(kLn2Low), lost));
   const V finite = simd::copysign(second + small, x);
   const V edge = x == -1 ? splat<V>(-INFINITY) : splat<V>(NAN);

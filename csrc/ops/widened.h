@@ -79,10 +79,10 @@ inline simd::F32 pow(simd::F32 base, simd::F32 exponent) {
   const auto wide = [](F64 x, F64 y) { return exp(y * log(x)); };
   const F32 size = simd::abs(base), half = exponent * 0.5f;
   const F32 power =
-      (size == 1) | (exponent == 0) ? splat<F32>(1) : simd::in_double(wide, size, exponent);
+      ((size == 1) | (exponent == 0)) ? splat<F32>(1) : simd::in_double(wide, size, exponent);
   const F32 with_sign =
       simd::round<simd::kNearest>(half) == half ? power : simd::copysign(power, base);
-  const F32 of_fraction = (base < 0) & simd::is_finite(base) ? splat<F32>(NAN) : power;
+  const F32 of_fraction = ((base < 0) & simd::is_finite(base)) ? splat<F32>(NAN) : power;
   return simd::round<simd::kNearest>(exponent) == exponent ? with_sign : of_fraction;
 }
 

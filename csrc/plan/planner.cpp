@@ -1,5 +1,5 @@
-// The planner's loop over the entries. It is on every call's path, so the usual case comes first
-// and the rest lives in cells.cpp, shapes.cpp, layout.cpp and overlap.cpp.
+// The planner's loop over the entries. columns.cpp tests for the usual ones, and what the others
+// need lives in shapes.cpp, layout.cpp and overlap.cpp.
 #include "plan/planner.h"
 
 #include <c10/core/DefaultDtype.h>
@@ -72,11 +72,13 @@ class Planner {
   // Goes on for as long as the entries are of the usual sort; see plan/columns.h.
   void add_usual_entries() {
     Found found[kMaxArguments];
-    for (size_t count = Found::kMost; count == Found::kMost;) {
-      count = std::min(count, call_.entries - entry_);
+    // Blocks start small, as a miss in a later list wastes the scans of the earlier ones.
+    for (size_t block = 12;; block = Found::kMost) {
+      size_t count = std::min(block, call_.entries - entry_);
       for (size_t c = 0; c < columns_.size(); ++c)
         count = scan(columns_[c], columns_[0], entry_, count, found[c]);
       if (count > 0) add_usual_rows(found, count);
+      if (count < block) return;
     }
   }
 
@@ -85,18 +87,22 @@ class Planner {
     const Program& program = *program_;
     const size_t first = entry_, start = plan_.data.size(), stride = data_of_a_row();
     char** const data = add_data(count);
-    for (size_t c = 0; c < columns_.size(); ++c) {
-      for (size_t i = 0; c < given_ && i < count; ++i) data[i * stride + c] = found[c].addresses[i];
-      watch(columns_[c], {found[c].storages, count});
+    for (size_t c = 0; c < given_; ++c) {
+      for (size_t i = 0; i < count; ++i) data[i * stride + c] = found[c].addresses[i];
     }
+    for (size_t c = 0; c < columns_.size(); ++c) watch(columns_[c], {found[c].storages, count});
     const size_t last_cells = plan_.rows.back().cells;
     const size_t own_cells = program.reduces ? program.cells.size() : 0;
     if (own_cells && !cells_.varies()) cells_.repeat(count);
     const bool needs_more = stride > given_ || program.reduces || cells_.varies();
     for (size_t i = 0; i < count; ++i) {
       const c10::TensorImpl& lead = *columns_[0].tensors[first + i];
-      Row& row = plan_.rows.emplace_back(&program, lead.numel(), 1, first + i, start + i * stride,
-                                         last_cells + (i + 1) * own_cells, -1, true);
+      Row& row = plan_.rows.emplace_back(Row{.program = &program,
+                                             .numel = lead.numel(),
+                                             .entry = first + i,
+                                             .data = start + i * stride,
+                                             .cells = last_cells + (i + 1) * own_cells,
+                                             .repeats = true});
       if (!needs_more) continue;
       entry_ = first + i;
       for (size_t p = given_; p < program.ports.size(); ++p) {
@@ -205,7 +211,8 @@ class Planner {
     c10::TensorImpl* ports[kMaxArguments];
     const size_t given = given_;
     for (size_t p = 0; p < given; ++p) ports[p] = columns_[p].tensors[entry_];
-    Row& row = plan_.rows.emplace_back(&program, 1, 1, entry_, plan_.data.size(), 0, -1, false);
+    Row& row = plan_.rows.emplace_back(
+        Row{.program = &program, .entry = entry_, .data = plan_.data.size()});
     c10::DimVector reduced_shape;
     if (given > 0 && !graph_.dims && !graph_.format &&
         are_dense_alike({ports, given}, program.row_major)) {

@@ -18,12 +18,13 @@ namespace {
 
 // A bump is an atomic write, which lets no other cache miss overlap with its own two.
 void bump_versions(c10::TensorImpl* const* tensors, std::span<const Row> rows) {
+  static_assert(sizeof(c10::VariableVersion) == sizeof(void*));  // the counter's address
   constexpr size_t kAhead = 12;
   const auto handle = [&](size_t r) { return &tensors[rows[r].entry]->version_counter(); };
   for (size_t r = 0; r < rows.size(); ++r) {
     if (r + 2 * kAhead < rows.size()) {
       prefetch(handle(r + 2 * kAhead));
-      prefetch(*reinterpret_cast<void* const*>(handle(r + kAhead)));  // it is one pointer
+      prefetch(*reinterpret_cast<void* const*>(handle(r + kAhead)));
     }
     tensors[rows[r].entry]->bump_version();
   }

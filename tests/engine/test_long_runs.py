@@ -7,7 +7,7 @@ from support import assert_same, clones, each, natively, sample, samples, thread
 import torch_foreach as fe
 
 COUNT, SHAPE = 90, (4, 8)
-PLACES = [0, 1, 32, 33, 64, 65, COUNT - 1]  # around the ends of the planner's blocks
+PLACES = [0, 1, 12, 13, 44, 45, COUNT - 1]  # around the ends of the planner's blocks
 ODD = {
     "transposed": lambda: sample((8, 4)).t(),
     "offset": lambda: sample((5, 8))[1:],

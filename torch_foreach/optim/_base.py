@@ -166,15 +166,15 @@ class FusedOptimizer(Optimizer):
 
     def _update(self, added: list[Any]) -> bool:
         compiling = is_dynamo_compiling()
-        batches, offset, lists, cursor = [], 0, None, 0
+        batches, offset, found, cursor = [], 0, None, 0
         for group in self.param_groups:
             keys = self.state_keys(group)
             if not compiling:
-                lists, cursor = native.collect(self.state, cursor, group["params"], keys)
-            batch = self._batch(group, keys, lists, offset, added)
+                found, cursor = native.collect(self.state, cursor, group["params"], keys)
+            lists, options = self._batch(group, keys, found, offset, added)
             offset += len(group["params"])
-            if batch[0][0]:
-                batches.append(batch)
+            if lists[0]:  # some parameter has a gradient
+                batches.append((lists, options))
 
         if (self.max_grad_norm is not None or self.skip_nonfinite) and not self._clip(batches):
             return False
@@ -191,7 +191,10 @@ class FusedOptimizer(Optimizer):
             for lists, options in batches[1:]:
                 update._check(lists, options)
         for lists, options in batches:
-            update(*lists, **options) if compiling else update._run(lists, options)
+            if compiling:
+                update(*lists, **options)
+            else:
+                update._run(lists, options)
         if self.ema is not None:
             with torch.no_grad():
                 self.ema._update(averages, values)
@@ -208,14 +211,14 @@ class FusedOptimizer(Optimizer):
         return not (self.skip_nonfinite and not norm.isfinite())
 
     def _batch(
-        self, group: Group, keys: tuple[str, ...], lists: Any, offset: int, added: list[Any]
+        self, group: Group, keys: tuple[str, ...], found: Any, offset: int, added: list[Any]
     ) -> Batch:
         """The arguments of the update for one group."""
         rule, options = self._rule, self.options(group)
         first: Any = 0
-        if lists is None:
-            lists, first = self._collect(group, keys, added)
-        params, grads, state = lists
+        if found is None:
+            found, first = self._collect(group, keys, added)
+        params, grads, state = found
         for key, value in options.items():
             if type(value) not in _PLAIN and isinstance(value, Tensor) and value.dim():
                 options[key] = value.reshape(())

@@ -39,8 +39,8 @@ void loop(const Instruction& ins, char* const* slots, Span span,
     return F{}(simd::load_in_halves<V>(tiles[Tile] + (at & moves[Tile]))..., scalars[Scalar]...);
   };
   if constexpr (std::is_same_v<T, float>) {
-    // Two vectors that the compiler may interleave hide a long formula's latency. A block always
-    // holds two, and scalar stages, which have one, compute in 64 bits.
+    // Two vectors that the compiler may interleave hide a long formula's latency.
+    static_assert(kBlock % (2 * simd::kLanes<V>) == 0);  // see Note [Whole blocks]
     for (int64_t at = 0; at < bytes; at += 2 * sizeof(V)) {
       const V first = compute(at), second = compute(at + sizeof(V));
       simd::store(out + at, first, streams), simd::store(out + at + sizeof(V), second, streams);
