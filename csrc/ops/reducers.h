@@ -33,45 +33,54 @@ struct Tile {
   }
   V at(int64_t i) const { return widened(x + i); }
 
-  // Folds elements [first, last) lane by lane. `step(total, i)` takes in the vector at element i.
-  V fold(int64_t first, int64_t last, T start, auto step, auto join) const {
-    constexpr int kLanes = simd::kLanes<V>;
-    V a = splat<V>(start), b = a, c = a, d = a;
-    int64_t i = first;
-    for (; i + 4 * kLanes <= last; i += 4 * kLanes) {
-      a = step(a, i), b = step(b, i + kLanes);
-      c = step(c, i + 2 * kLanes), d = step(d, i + 3 * kLanes);
+  // Note [Four streams]
+  // A core reads memory up to a third faster from four places than from one. So the four totals
+  // that hide a fold's latency each take a quarter of a long tile. In a short one they interleave.
+  //
+  // Folds the tile lane by lane, where `step(total, i)` takes in the vector at element i. `take`
+  // gets the result of each run, in which a lane takes at most `steps` steps and two joins.
+  void fold(int64_t steps, T start, auto step, auto join, auto take) const {
+    constexpr int64_t kLanes = simd::kLanes<V>, kLong = 8192;
+    const int64_t rounds = span.count / (4 * kLanes), whole = rounds * 4 * kLanes;
+    const bool is_long = span.count >= kLong;
+    const int64_t gap = is_long ? whole / 4 : kLanes, stride = is_long ? kLanes : 4 * kLanes;
+    for (int64_t i = 0, end = rounds * stride; i < end;) {
+      V a = splat<V>(start), b = a, c = a, d = a;
+      for (const int64_t last = std::min(i + steps * stride, end); i < last; i += stride) {
+        a = step(a, i), b = step(b, i + gap);
+        c = step(c, i + 2 * gap), d = step(d, i + 3 * gap);
+      }
+      take(join(join(a, b), join(c, d)));
     }
-    for (; i + kLanes <= last; i += kLanes) a = step(a, i), std::swap(a, b);
-    if (i < last) {
-      V lane{};
-      for (int k = 0; k < kLanes; ++k) lane[k] = k;
-      c = lane < splat<V>(last - i) ? step(c, i) : c;  // see Note [Whole blocks]
-    }
-    return join(join(a, b), join(c, d));
+    if (whole == span.count) return;
+    V rest = splat<V>(start), lane{};
+    for (int k = 0; k < kLanes; ++k) lane[k] = k;
+    for (int64_t i = whole; i < span.count; i += kLanes)  // see Note [Whole blocks]
+      rest = lane < splat<V>(span.count - i) ? step(rest, i) : rest;
+    take(rest);
   }
 
   // Reduces `term` of every element with `join`, which serves vectors and scalars alike.
   T reduce(T start, auto term, auto join) const {
-    const auto step = [&](V total, int64_t i) { return join(total, term(at(i))); };
-    return simd::fold_lanes(fold(0, span.count, start, step, join), join);
+    V lanes = splat<V>(start);
+    fold(
+        span.count, start, [&](V total, int64_t i) { return join(total, term(at(i))); }, join,
+        [&](V run) { lanes = join(lanes, run); });
+    return simd::fold_lanes(lanes, join);
   }
 
   // Note [Accurate sums]
   // A float32 lane takes at most 10 roundings before it joins a float64 total, which keeps the
   // error under 1e-6 of the sum of magnitudes at any size, and at float32 speed.
   auto sum(auto step) const {
-    using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
-    constexpr int64_t kRun = 32 * simd::kLanes<V>;
-    simd::Vec<Wide> lanes{};
-    for (int64_t i = 0; i < span.count; i += kRun) {
-      const V run = fold(i, std::min(i + kRun, span.count), 0, step, std::plus{});
+    simd::Vec<std::conditional_t<std::is_integral_v<T>, int64_t, double>> lanes{};
+    fold(8, 0, step, std::plus{}, [&](V run) {
       if constexpr (simd::kSingle<V>) {
         lanes += simd::half_as_double(run, 0) + simd::half_as_double(run, 1);
       } else {
         lanes += run;
       }
-    }
+    });
     return simd::fold_lanes(lanes, std::plus{});
   }
 

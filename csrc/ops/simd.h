@@ -11,6 +11,7 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -247,17 +248,22 @@ W load_uint16(const void* from) {
 }
 
 using HalfF32 = Vec<float, kBytes / 2>;
-struct Halves {
-  HalfF32 of[2];
-};
+
+// The low half of the lanes, then the high half. A cast would have GCC split them in memory.
+template <class V, class Half = Vec<Lane<V>, sizeof(V) / 2>>
+std::array<Half, 2> halves(V v) {
+  return [v]<int... Low>(std::integer_sequence<int, Low...>) {
+    return std::array<Half, 2>{__builtin_shufflevector(v, v, Low...),
+                               __builtin_shufflevector(v, v, (Low + sizeof...(Low))...)};
+  }(std::make_integer_sequence<int, kLanes<Half>>{});
+}
 
 // Zen 4 reads a long stream a tenth faster in loads of 32 bytes than in loads of 64.
 template <class V>
 V load_in_halves(const void* from) {
 #if defined(__AVX512F__)
-  const auto* halves = static_cast<const HalfF32*>(from);
-  return (V)_mm512_insertf32x8(_mm512_castps256_ps512(load<HalfF32>(halves)),
-                               load<HalfF32>(halves + 1), 1);
+  const auto* low = static_cast<const HalfF32*>(from);
+  return (V)_mm512_insertf32x8(_mm512_castps256_ps512(load<HalfF32>(low)), load<HalfF32>(low + 1), 1);
 #else
   return load<V>(from);
 #endif
@@ -273,7 +279,7 @@ inline F64 as_double(HalfF32 v) {
 #endif
 }
 
-inline F64 half_as_double(F32 v, int half) { return as_double(std::bit_cast<Halves>(v).of[half]); }
+inline F64 half_as_double(F32 v, int half) { return as_double(halves(v)[half]); }
 
 inline F32 from_doubles(F64 low, F64 high) {
   const HalfF32 a = __builtin_convertvector(low, HalfF32),
@@ -283,7 +289,7 @@ inline F32 from_doubles(F64 low, F64 high) {
 #elif defined(__AVX2__)
   return _mm256_set_m128(b, a);
 #else
-  return std::bit_cast<F32>(Halves{{a, b}});
+  return __builtin_shufflevector(a, b, 0, 1, 2, 3);
 #endif
 }
 
@@ -299,7 +305,7 @@ Lane<V> fold_lanes(V v, auto join) {
   if constexpr (kLanes<V> == 2) {
     return join(Lane<V>{v[0]}, Lane<V>{v[1]});  // Clang binds no reference to a lane
   } else {
-    const auto [low, high] = std::bit_cast<std::array<Vec<Lane<V>, sizeof(V) / 2>, 2>>(v);
+    const auto [low, high] = halves(v);
     return fold_lanes(join(low, high), join);
   }
 }

@@ -97,12 +97,13 @@ class Planner {
     const bool needs_more = stride > given_ || program.reduces || cells_.varies();
     for (size_t i = 0; i < count; ++i) {
       const c10::TensorImpl& lead = *columns_[0].tensors[first + i];
-      Row& row = plan_.rows.emplace_back(Row{.program = &program,
-                                             .numel = lead.numel(),
-                                             .entry = first + i,
-                                             .data = start + i * stride,
-                                             .cells = last_cells + (i + 1) * own_cells,
-                                             .repeats = true});
+      Row& row = plan_.rows.emplace_back();  // copying one in would wait for its fields' stores
+      row.program = &program;
+      row.numel = lead.numel();
+      row.entry = first + i;
+      row.data = start + i * stride;
+      row.cells = last_cells + (i + 1) * own_cells;
+      row.repeats = true;
       if (!needs_more) continue;
       entry_ = first + i;
       for (size_t p = given_; p < program.ports.size(); ++p) {
