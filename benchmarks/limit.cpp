@@ -17,6 +17,12 @@ extern "C" void move_2(int64_t n, int threads, Words a, Words b) {
   for (int64_t i = 0; i < n; ++i) a[i] += b[i];
 }
 
+// Reads three and writes two back, as SGD with momentum does.
+extern "C" void move_3(int64_t n, int threads, Words a, Words b, Words c) {
+#pragma omp parallel for simd num_threads(threads)
+  for (int64_t i = 0; i < n; ++i) a[i] += b[i], c[i] += b[i];
+}
+
 // Reads four and writes three back, as AdamW does.
 extern "C" void move_4(int64_t n, int threads, Words a, Words b, Words c, Words d) {
 #pragma omp parallel for simd num_threads(threads)

@@ -11,12 +11,13 @@ from torch import Tensor
 
 import torch_foreach as fe
 
-from .harness import OURS, Contenders, Result, interleaved, parameters
+from .harness import LIMIT, OURS, Contenders, Result, interleaved, memory_limit, parameters
 from .memory import peaks
 
 WORKLOADS = ["ppo_mlp", "lora_r8", "resnet50"]
 FUSED_IN_PYTORCH = {"SGD": {"momentum": 0.9}, "Adam": {}, "Adagrad": {}}  # AdamW is in core.py
 NOT_FUSED = ["Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
+ONE_STATE = ["SGD", "Adagrad", "ASGD", "RMSprop", "Lion"]  # tensor for a parameter; others have two
 LR, DECAY = 1e-5, 0.01
 
 
@@ -119,6 +120,9 @@ def run(wanted: Any) -> Iterator[Result]:
     for case, make, targets in cases():
         for workload, target in zip(WORKLOADS, targets, strict=True):
             if wanted(case, workload):
-                contenders, is_large = make(parameters(workload)), workload == "resnet50"
-                seconds = interleaved(contenders, rounds=5 if is_large else 9)
-                yield Result(case, workload, seconds, target, peaks(contenders) if is_large else {})
+                params = parameters(workload)
+                contenders = make(params)
+                limit = {LIMIT: memory_limit(params, 3 if case in ONE_STATE else 4)}
+                seconds = interleaved(contenders | ({} if make is whole_update else limit))
+                notes = peaks(contenders) if workload == "resnet50" else {}
+                yield Result(case, workload, seconds, target, notes)

@@ -61,29 +61,37 @@ struct Recipe {
 };
 
 inline constexpr auto kRecipes = [] {
-  std::array<Recipe, 18> recipes;
+  std::array<Recipe, 24> recipes;
   int count = 0;
+  const std::string_view moments = "M=lerp M g $; V=mul V $; V=addcmul V g g $";
+  const std::string_view root = "t=sqrt V; t=add t $ $", descent = "P=addcdiv P M t $";
   for (std::string_view clip : {"", "g=mul g $"}) {
     for (std::string_view decay : {"", "P=mul P $"}) {
       for (std::string_view ema : {"", "E=lerp E P $"}) {  // Adam and AdamW
-        recipes[count++] = {clip, decay, "M=lerp M g $; V=mul V $; V=addcmul V g g $",
-                            "t=sqrt V; t=add t $ $; P=addcdiv P M t $", ema};
+        recipes[count++] = {clip, decay, moments, root, descent, ema};
       }
     }
   }
-  recipes[count++] = {"g=add g P $; M=lerp M g $; V=mul V $; V=addcmul V g g $",  // with an L2 term
-                      "t=sqrt V; t=add t $ $; P=addcdiv P M t $"};
+  recipes[count++] = {"g=add g P $", moments, root, descent};    // Adam with an L2 term
+  recipes[count++] = {moments, root, "t=where $ t $", descent};  // RAdam
+  recipes[count++] = {moments, "g=mul g $; g=add g M $", root, "P=addcdiv P g t $"};  // NAdam
+  // LAMB's second pass
+  recipes[count++] = {moments, "g=mul M $", root, "t=div g t; t=add t P $; P=sub P t $"};
   for (std::string_view decay : {"", "g=add g P $"}) {  // SGD
     recipes[count++] = {decay, "M=mul M $; M=add M g $; P=sub P M $"};
     recipes[count++] = {decay, "M=mul M $; M=add M g $; t=add g M $; P=sub P t $"};
   }
   recipes[count++] = {"g=add g P $; P=sub P g $"};
   for (std::string_view decay : {"", "g=add g P $"}) {  // Adagrad
-    recipes[count++] = {decay, "S=addcmul S g g $; t=sqrt S; t=add t $ $; P=addcdiv P g t $"};
+    recipes[count++] = {decay, "V=addcmul V g g $", root, "P=addcdiv P g t $"};
   }
   for (std::string_view decay : {"", "P=mul P $"}) {  // Lion
     recipes[count++] = {decay, "t=lerp g M $; t=sign t; P=sub P t $; M=lerp M g $"};
   }
+  recipes[count++] = {"V=mul V $; V=addcmul V g g $", root, "t=div g t; P=sub P t $"};  // RMSprop
+  recipes[count++] = {"M=lerp M g $; U=mul U $; t=abs g; t=add t $ $",                  // Adamax
+                      "U=clamp_min U t; P=addcdiv P M U $"};
+  recipes[count++] = {"P=mul P $; P=sub P g $; A=lerp A P $"};  // ASGD
   return recipes;
 }();
 

@@ -239,6 +239,7 @@ def test_bfloat16_training_tracks_float32_only_with_stochastic_rounding():
         ("Adagrad", {}),
         ("Lion", {}),
         ("Lion", {"weight_decay": 0.1}),
+        *((name, {}) for name in ("Adamax", "ASGD", "LAMB", "NAdam", "RAdam", "RMSprop")),
     ],
 )
 def test_the_hottest_steps_match_their_recipes(name, options, dtype, monkeypatch):
@@ -253,4 +254,6 @@ def test_the_hottest_steps_match_their_recipes(name, options, dtype, monkeypatch
 
     monkeypatch.setattr(update, "_run", listed)
     optimizer.step()
-    assert ", 1 kernel" in listings[0], listings[0]
+    # LAMB's first pass reduces, and so runs on tiles.
+    others = {torch.float32: 10, torch.bfloat16: 14}[dtype] if name == "LAMB" else 0
+    assert f", {others + 1} kernel" in listings[0], listings[0]
