@@ -24,8 +24,23 @@ MKL_OR_SLEEF(atan, Atan, u10);
 MKL_OR_SLEEF(tanh, Tanh, u10);
 DECLARE_MKL(Exp)
 
+inline simd::F32 exp2_float32(simd::F32 x) {
+  using V = simd::F32;
+  constexpr float kShift = 0x1.8p23f, kLn2 = std::numbers::ln2;
+  x = simd::lesser(simd::greater(x, splat<V>(-152)), splat<V>(129));
+  const V shifted = x + kShift, r = x - (shifted - kShift);
+  // 2 ** r is 1 + r * log(2) + r * r * (a series in r, here a Chebyshev fit).
+  const V small =
+      r * simd::polynomial(r, 1.529094855e-5, 1.545316295e-4, 1.333352231e-3, 9.618082557e-3,
+                           5.550410871e-2, 2.402265076e-1, std::numbers::ln2 - kLn2);
+  const V near_one = 1 + simd::fma(r, splat<V>(kLn2), small);
+  // The whole power comes in two factors, as it may be out of range where the result is not.
+  const auto n = simd::bits(shifted) - std::bit_cast<int32_t>(kShift), half = n >> 1;
+  return near_one * std::bit_cast<V>((half + 127) << 23) * std::bit_cast<V>((n - half + 127) << 23);
+}
+
 inline constexpr auto sleef_exp = SLEEF(exp, u10);
-inline constexpr auto exp2 = SLEEF(exp2, u10);
+inline constexpr auto exp2 = in_float32_or<exp2_float32>(SLEEF(exp2, u10));
 inline constexpr auto expm1 = in_float32_or<widened::expm1>(SLEEF(expm1, u10));
 inline constexpr auto atan2 = in_float32_or<widened::atan2>(SLEEF(atan2, u10));
 inline constexpr auto atanh = SLEEF(atanh, u10);
