@@ -1,6 +1,8 @@
 // Alternates scalar stages, on the calling thread, with passes, on all threads.
 #include "cpu/executor.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -172,22 +174,40 @@ void store_scalars(const Plan& plan, std::span<const Row> rows) {
   }
 }
 
+// The first rows that the cache can keep from one pass to the next, and at least one.
+std::span<const Row> first_batch(std::span<const Row> rows) {
+  constexpr int64_t kThreadBytes = 4 << 20;
+  int64_t room = kThreadBytes * at::get_num_threads();
+  size_t count = 0;
+  for (const Row& row : rows) {
+    if (!row.program->passes.empty()) room -= row.numel * row.program->passes.back().bytes;
+    if (room < 0 && count > 0) break;
+    ++count;
+  }
+  return rows.first(count);
+}
+
 }  // namespace
 
 int execute(Plan& plan, std::span<const Row> rows) {
   size_t passes = 0;
-  bool ends_in_scalars = false;
+  bool has_scalar_outputs = false, checks_divisors = false;
   for (const Program* last = nullptr; const Row& row : rows) {
     if (std::exchange(last, row.program) == row.program) continue;
     passes = std::max(passes, last->passes.size());
-    ends_in_scalars |= !last->scalar_outputs.empty() || last->divides_integers;
+    has_scalar_outputs |= !last->scalar_outputs.empty();
+    checks_divisors |= last->divides_integers;
   }
   int threads = 1;
-  for (int left = passes; left > 0; --left) {
-    run_scalar_stage(plan, rows, left);
-    threads = std::max(threads, Sweep(plan, rows, left).run());
+  // Later passes read what the first did, so they follow it closely, unless it can still fail.
+  for (std::span<const Row> rest = rows, batch; !rest.empty(); rest = rest.subspan(batch.size())) {
+    batch = passes > 1 && !checks_divisors ? first_batch(rest) : rest;
+    for (int left = passes; left > 0; --left) {
+      run_scalar_stage(plan, batch, left);
+      threads = std::max(threads, Sweep(plan, batch, left).run());
+    }
   }
-  if (ends_in_scalars) {
+  if (has_scalar_outputs || checks_divisors) {
     run_scalar_stage(plan, rows, 0);
     store_scalars(plan, rows);
   }

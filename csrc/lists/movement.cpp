@@ -236,6 +236,7 @@ void pad(RoutineCall& call) {
       from = advanced(std::move(from), dim, before - amounts[k - 2]);
     }
     (fills_all ? call.after : call.before).add(to, from, *shape);
+    if (fills_all) call.catch_up();
   }
   call.execute();
 }

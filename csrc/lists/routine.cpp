@@ -206,8 +206,16 @@ void RoutineCall::execute(c10::function_ref<int()> work) {
   fits_ &= !watch_.suspicious();
   if (!fits_) return;
   worth_reporting_ = true;
-  const auto all = [&] { threads_ = std::max({before.run(), work(), after.run()}); };
+  const auto all = [&] { threads_ = std::max({threads_, before.run(), work(), after.run()}); };
   Host::instance->run(elements_, all);
+}
+
+void RoutineCall::catch_up() {
+  constexpr int64_t kCachedElements = 1 << 21;
+  if (!outs_.empty() || elements_ < kCachedElements) return;
+  execute();
+  before = after = {};
+  elements_ = 0;
 }
 
 }  // namespace foreach

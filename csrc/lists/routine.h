@@ -88,6 +88,10 @@ class RoutineCall {
   // Runs `before`, then `work`, which returns how many threads it used, then `after`.
   void execute(c10::function_ref<int()> work = [] { return 0; });
 
+  // Executes the moves so far once they fill the cache, where `after` then finds what `before`
+  // wrote. It waits if there are `outs`, which must not be written until all entries are checked.
+  void catch_up();
+
   Moves before, after;
 
  private:

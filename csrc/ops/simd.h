@@ -263,7 +263,8 @@ template <class V>
 V load_in_halves(const void* from) {
 #if defined(__AVX512F__)
   const auto* low = static_cast<const HalfF32*>(from);
-  return (V)_mm512_insertf32x8(_mm512_castps256_ps512(load<HalfF32>(low)), load<HalfF32>(low + 1), 1);
+  return (V)_mm512_insertf32x8(_mm512_castps256_ps512(load<HalfF32>(low)), load<HalfF32>(low + 1),
+                               1);
 #else
   return load<V>(from);
 #endif

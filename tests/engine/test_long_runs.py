@@ -1,8 +1,9 @@
-"""What only long lists and large tensors reach: runs of like entries, and streaming stores."""
+"""What only long lists and large tensors reach: runs of like entries, batches, and streams."""
 
 import pytest
 import torch
-from support import assert_same, clones, each, natively, sample, samples, threads
+import torch.nn.functional as F
+from support import assert_close, assert_same, clones, each, natively, sample, samples, threads
 
 import torch_foreach as fe
 
@@ -93,3 +94,43 @@ def test_results_larger_than_the_cache(dtype, offset):
         assert fe.fill_([out], 3)[0].eq(3).all()
     assert guarded[:offset].eq(1).all()
     assert guarded[-1] == 1
+
+
+# Several batches of small entries, with one between them that is larger than a batch.
+BATCHED = [(300_000,)] * 9 + [(0,), (2_200_000,), ()] + [(300_001,)] * 9
+
+
+@each("thread_count", [1, 2])
+def test_two_passes_over_more_than_the_cache(thread_count):
+    @fe.fuse
+    def shifted(x, *, by):
+        top = (x * x).sum().sqrt()
+        x += by / (top + 1)
+        return top
+
+    xs = samples(BATCHED[:-1]) + samples(BATCHED[-1:], torch.float64)
+    amounts = [1000.0 * (entry // 5) for entry in range(len(xs))]
+    norms = [x.double().norm().to(x.dtype) for x in xs]
+    expected = [x + by / (norm + 1) for x, by, norm in zip(xs, amounts, norms, strict=True)]
+    with threads(thread_count), natively():
+        assert_close(shifted(xs, by=amounts), norms)
+    assert_close(xs, expected)
+
+
+def test_a_zero_divisor_beyond_the_cache_is_found_before_any_write():
+    xs, ys = ([torch.full(shape, value) for shape in BATCHED] for value in (7, 2))
+    ys[-1][-1] = 0
+    with threads(1), pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fe.remainder_(xs, ys)
+    assert all(x.eq(7).all() for x in xs)
+
+
+def test_thin_padding_of_more_than_the_cache():
+    xs = samples([(400_000, 1), (5, 2), (300_000, 3), (64, 64), (600_000, 1), (7, 1)])
+    expected = [F.pad(x, (1, 2), value=3) for x in xs]
+    assert_same(fe.pad(xs, (1, 2), value=3), expected)
+    outs = [torch.zeros_like(y) for y in expected]
+    with pytest.raises(RuntimeError, match=r"self\[5\]"):
+        fe.pad([*xs[:-1], sample(())], (1, 2), value=3, out=outs)
+    assert not any(out.any() for out in outs)
+    assert_same(fe.pad(xs, (1, 2), value=3, out=outs), expected)

@@ -98,6 +98,19 @@ def test_nan_and_infinity_anywhere(case):
             check(case, *lists)
 
 
+@each("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32])
+@each("case", REDUCTION_CASES)
+def test_long_tiles_are_read_in_quarters(case, dtype):
+    check(case, *tamed(case, operands(case, dtype, [(8191,), (8192,), (8192 + 96,), (20_011,)])))
+
+
+def test_each_element_of_a_long_tile_counts_once():
+    for count in range(8160, 8330):
+        x = torch.arange(count, dtype=torch.float64)
+        assert [y.item() for y in fe.sum([x, x.long()])] == [count * (count - 1) // 2] * 2
+        assert fe.sum([x.float() % 64])[0] == (x % 64).sum()
+
+
 def test_arg_reductions_find_the_first_tie_in_logical_order():
     x = torch.zeros(300, 200).t()
     x[5, 250] = x[7, 3] = 1

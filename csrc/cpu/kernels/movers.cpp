@@ -145,7 +145,7 @@ class Mover {
   // Long strides are often multiples of 4 KiB, whose lines evict each other. Going through a
   // buffer reads and writes each line in one go.
   static void transpose(Plane to, Plane from, int64_t columns, int64_t rows) {
-    static constexpr int64_t kSide = 64;
+    static constexpr int64_t kSide = 64, kCacheWays = 8;
     alignas(64) char memory[kSide * kSide * kSize];
     const Plane buffer{memory, kSize, kSide * kSize};
     const auto piece = [](int64_t left) {
@@ -161,7 +161,7 @@ class Mover {
           for (int64_t i = 0; i < height; ++i)
             prefetch<kL2>(at(to, left + kSide, top + i).data, kSide * kSize);
         }
-        if (std::abs(to.pitch) <= buffer.pitch) {
+        if (std::abs(to.pitch) <= buffer.pitch || height <= kCacheWays) {
           transpose_squares(at(to, left, top), at(from, left, top), width, height);
         } else {
           transpose_squares(buffer, at(from, left, top), width, height);
