@@ -59,7 +59,7 @@ def _try(source: str, flags: list[str]) -> subprocess.CompletedProcess[str]:
 
 
 def scheduling_flags() -> list[str]:
-    """GCC on x86 interleaves independent chains of instructions only if asked. Clang always does."""
+    """GCC on x86 interleaves independent chains of instructions only if asked, unlike Clang."""
     flags = ["-fschedule-insns", "-fsched-pressure"]
     return flags if shutil.which(compiler()[0]) and not _try("", flags).returncode else []
 

@@ -22,7 +22,7 @@ class Rule(NamedTuple):
     state: tuple[str, ...]  # all of its state
 
 
-# The lists and the scalars for one call of `Rule.update`. Its first lists are `param`, `grad`, `ema`.
+# The lists and scalars for one call of `Rule.update`. Its first lists are `param`, `grad`, `ema`.
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
 
 
