@@ -36,7 +36,7 @@ def in_func_transform() -> bool:
 
 def unwrapped_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without its Python, which serves only default arguments and `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    return super(torch.autograd.Function, function).apply
 
 
 def in_functionalize() -> bool:

@@ -32,7 +32,7 @@ class Split {
   explicit Split(size_t jobs) { jobs_.reserve(jobs); }
 
   void add(int64_t units, int64_t cost) {
-    jobs_.emplace_back(total_, units);
+    jobs_.push_back({total_, units});
     total_ += cost + kRowCost;
     shareable_ +=
         jobs_.size() > kCachedJobs ? cost + kRowCost : std::max<int64_t>(cost - kHandOverCost, 0);
