@@ -20,12 +20,11 @@ struct Twofold {
 struct Growth {
   simd::F32 n, rise;
 
-  explicit Growth(simd::F32 x) {
-    using V = simd::F32;
-    n = mul_add(x, splat<V>(std::numbers::log2e), splat<V>(kShift)) - kShift;
-    const V r = mul_add(n, splat<V>(-kLn2Low), mul_add(n, splat<V>(-kLn2High), x));
-    const V taylor = polynomial(r, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2);
-    rise = mul_add(r * r, taylor, r);
+  explicit Growth(simd::F32 x) : n(power_near(x)) { expand(mul_add(n, splat<V>(-kLn2High), x)); }
+
+  // For x = a * b, without the rounding error of the product.
+  Growth(simd::F32 a, simd::F32 b) : n(power_near(a * b)) {
+    expand(simd::fma(a, b, n * -kLn2High));
   }
 
   // v * 2 ** n, for n <= 0.
@@ -39,8 +38,20 @@ struct Growth {
   }
 
  private:
-  static constexpr float kShift =
-      0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  using V = simd::F32;
+  // Adding it leaves the nearest integer in the low bits.
+  static constexpr float kShift = 0x1.8p23f;
+
+  static V power_near(V x) {
+    return mul_add(x, splat<V>(std::numbers::log2e), splat<V>(kShift)) - kShift;
+  }
+
+  // Takes x - n * kLn2High.
+  void expand(V rest) {
+    const V r = mul_add(n, splat<V>(-kLn2Low), rest);
+    const V taylor = polynomial(r, 1. / 5040, 1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2);
+    rise = mul_add(r * r, taylor, r);
+  }
 };
 
 // e ** x for x <= 0. The narrow range makes it much cheaper than a general exp.
@@ -68,13 +79,19 @@ Twofold<V> over_one_plus(Twofold<V> top, Twofold<V> u) {
   return {high, mul_add(-high, sum_low, simd::fma(-high, sum, top.high) + top.low) * inverse};
 }
 
-// e ** (-factor * x * x), without the rounding error of the square. `factor` is a power of two.
+// peak * e ** (-factor * x * x), without the rounding error of the square. `factor` is 1 or 0.5,
+// and `peak` is under 2.
 template <class V>
-V bell(V x, float factor) {
-  x = simd::lesser(simd::abs(x), splat<V>(64));
-  const V square = x * x;
-  const V height = decay(-factor * square);
-  return mul_add(simd::fma(x, x, -square) * -factor, height, height);
+V bell(V peak, V x, float factor) {
+  if constexpr (simd::kSingle<V>) {
+    x = simd::lesser(simd::abs(x), splat<V>(factor == 1 ? 10.24 : 14.49));  // from where it is 0
+    const auto [n, rise] = Growth(-factor * x, x);
+    return Growth::scaled(mul_add(peak, rise, peak), n);
+  } else {
+    x = simd::lesser(simd::abs(x), splat<V>(64));
+    const V square = x * x, height = decay(-factor * square);
+    return peak * mul_add(simd::fma(x, x, -square) * -factor, height, height);
+  }
 }
 
 // The standard normal distribution function.
@@ -86,7 +103,7 @@ V normal_cdf(V x) {
     const V ratio = polynomial(t, -2.062381454e-2, 1.124374818e-1, -2.282179664e-1, 1.917903050e-1,
                                -7.942823010e-2, 9.615933317e-2, 7.838880433e-2, 1.102356007e-1,
                                1.195717935e-1, 1.196866908e-1);
-    const V tail = t * ratio * bell(x, 0.5f);
+    const V tail = bell(t * ratio, x, 0.5f);
     return x < 0 ? tail : 1 - tail;
   } else {
     return 0.5 * SLEEF(erfc, u15)(x * -(1 / std::numbers::sqrt2));
@@ -151,7 +168,7 @@ inline constexpr auto gelu_sigmoid = []<class V>(V x) {
 
 inline constexpr auto normal_cdf_plus_slope = []<class V>(V x) {
   constexpr double kDensity = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
-  return mul_add(x * splat<V>(kDensity), bell(x, 0.5f), normal_cdf(x));
+  return mul_add(x, bell(splat<V>(kDensity), x, 0.5f), normal_cdf(x));
 };
 inline constexpr auto gelu_dx = []<class V>(V x) {
 #if defined(__aarch64__)  // where PyTorch's own is more accurate than the float32 form
@@ -170,7 +187,7 @@ inline constexpr auto gelu_dx_sigmoid = []<class V>(V x) {
 };
 
 inline constexpr auto erf_dx = []<class V>(V x) {
-  return splat<V>(2 * std::numbers::inv_sqrtpi) * bell(x, 1);
+  return bell(splat<V>(2 * std::numbers::inv_sqrtpi), x, 1);
 };
 
 // tanh(log(1 + w)) is u / (1 + u), with u = w + w * w / 2. For x > 0 the inverse of u serves.
