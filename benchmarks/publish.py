@@ -20,8 +20,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def ratio(value: float) -> str:
-    value = round(value, 2)
-    return f"{value:.{2 if value < 2 else 1 if value < 20 else 0}f}x"
+    return f"{value:.{2 if value < 1.995 else 1 if value < 19.95 else 0}f}x"
 
 
 def grid(results: list[Result]) -> str:

@@ -75,7 +75,7 @@ class Sweep {
     int64_t bytes = 0;
     size_t partial_count = 0;
     each_run(0, rows_.size(), [&](const Pass* pass, size_t first, size_t last) {
-      const int cost = pass ? pass->cost : 0, width = pass ? pass->bytes : 0;
+      const int cost = pass ? pass->cost : 0, width = pass ? streaming::weight(*pass) : 0;
       const size_t reductions = pass ? pass->reductions.size() : 0;
       if (reductions) first_partials_.resize(rows_.size());
       for (size_t r = first; r < last; ++r) {

@@ -13,6 +13,12 @@ namespace foreach::streaming {
 // What a thread must move in a pass: more than it can expect the last cache to hold for it.
 inline constexpr int64_t kShareBytes = 16 << 20;
 
+// The bytes that an element counts for. A fill's count half: it reads nothing else, so the reads
+// that it would save cost little, and the cache pays for longer.
+inline int weight(const Pass& pass) {
+  return pass.accesses.size() == 1 ? pass.bytes / 2 : pass.bytes;
+}
+
 // A page that is yet to be touched does not qualify, as zeroing it leaves it in the cache.
 inline bool is_resident([[maybe_unused]] const char* address) {
 #if defined(__linux__) && defined(__x86_64__)

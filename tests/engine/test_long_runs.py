@@ -83,7 +83,7 @@ def test_a_storage_that_moves_after_an_earlier_entry_named_it():
 @each("offset", [0, 1])
 @each("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.uint8])
 def test_results_larger_than_the_cache(dtype, offset):
-    count = (20 << 20) // dtype.itemsize + 37
+    count = (34 << 20) // dtype.itemsize + 37
     x, y = (torch.randint(100, (count,), dtype=torch.uint8).to(dtype) for _ in range(2))
     guarded = torch.ones(count + offset + 1, dtype=dtype)
     out = guarded[offset:-1]
