@@ -122,7 +122,9 @@ def run(wanted: Any) -> Iterator[Result]:
             if wanted(case, workload):
                 params = parameters(workload)
                 contenders = make(params)
-                limit = {LIMIT: memory_limit(params, 3 if case in ONE_STATE else 4)}
-                seconds = interleaved(contenders | ({} if make is whole_update else limit))
+                limit: Contenders = {}
+                if make is not whole_update:
+                    limit[LIMIT] = memory_limit(params, 3 if case in ONE_STATE else 4)
+                seconds = interleaved(contenders | limit)
                 notes = peaks(contenders) if workload == "resnet50" else {}
                 yield Result(case, workload, seconds, target, notes)

@@ -78,9 +78,7 @@ void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
   if (lone_) return run_lone(data, begin, end);
   for (int64_t at = begin; at < end; at += tile) {
     const Span span{at, std::min(tile, end - at)};
-    for (const Pass::Access& access : pass.accesses) {
-      slots_[access.port] = data[access.port] + at * access.size;
-    }
+    point_at(data, at);
     // Memory would idle while later instructions work in L1. So each asks for its share of a tile
     // that is still to come, in this stretch or the next, to be brought as far as L2.
     const bool is_here = at + kTilesAhead * tile < end;

@@ -56,11 +56,14 @@ class TileRunner {
   void set_pass(const Program& program, const Pass& pass);
   void set_constants(const Word* cells);
   void run_any(char* const* data, const Layout* layout, int64_t begin, int64_t end);
-  void run_tile(const Instruction& ins, char* const* data, Span tile) {
+  void point_at(char* const* data, int64_t start) {
     char** const slots = slots_;
     for (const Pass::Access& access : pass_->accesses)
-      slots[access.port] = data[access.port] + tile.start * access.size;
-    ins.kernel(ins, slots, tile);
+      slots[access.port] = data[access.port] + start * access.size;
+  }
+  void run_tile(const Instruction& ins, char* const* data, Span tile) {
+    point_at(data, tile.start);
+    ins.kernel(ins, slots_, tile);
   }
   void run_dense(char* const* data, int64_t begin, int64_t end);
   void run_lone(char* const* data, int64_t begin, int64_t end);

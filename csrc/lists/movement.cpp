@@ -227,9 +227,11 @@ void pad(RoutineCall& call) {
       const int64_t before = std::max<int64_t>(amounts[k - 2], 0),
                     after = std::max<int64_t>(amounts[k - 1], 0);
       const int64_t kept = (*shape)[dim] - before - after;
-      for (const auto& [start, width] : {std::pair{int64_t{0}, before}, {before + kept, after}}) {
-        (*shape)[dim] = width;
-        if (!fills_all) call.before.fill(advanced(to, dim, start), value[to.dtype], *shape);
+      if (!fills_all) {
+        (*shape)[dim] = before;
+        call.before.fill(to, value[to.dtype], *shape);
+        (*shape)[dim] = after;
+        call.before.fill(advanced(to, dim, before + kept), value[to.dtype], *shape);
       }
       (*shape)[dim] = kept;
       to = advanced(std::move(to), dim, before);

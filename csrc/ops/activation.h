@@ -39,8 +39,6 @@ struct Growth {
 
  private:
   using V = simd::F32;
-  // Adding it leaves the nearest integer in the low bits.
-  static constexpr float kShift = 0x1.8p23f;
 
   static V power_near(V x) {
     return mul_add(x, splat<V>(std::numbers::log2e), splat<V>(kShift)) - kShift;

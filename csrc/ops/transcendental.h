@@ -10,6 +10,9 @@ namespace foreach::ops {
 // log(2) in two parts. The first is so short that its product with an exponent is exact.
 inline constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 
+// Adding it leaves the nearest integer in the low bits.
+inline constexpr float kShift = 0x1.8p23f;
+
 MKL_OR_SLEEF(log, Ln, u10);
 MKL_OR_SLEEF(log2, Log2, u10);
 MKL_OR_SLEEF(log10, Log10, u10);
@@ -26,7 +29,7 @@ DECLARE_MKL(Exp)
 
 inline simd::F32 exp2_float32(simd::F32 x) {
   using V = simd::F32;
-  constexpr float kShift = 0x1.8p23f, kLn2 = std::numbers::ln2;
+  constexpr float kLn2 = std::numbers::ln2;
   x = simd::lesser(simd::greater(x, splat<V>(-152)), splat<V>(129));
   const V shifted = x + kShift, r = x - (shifted - kShift);
   // 2 ** r is 1 + r * log(2) + r * r * (a series in r, here a Chebyshev fit).
