@@ -119,7 +119,7 @@ def signatures(op: Op, variant: int) -> list[str]:
 
 def stub() -> str:
     generated = {function_name(op, v) for op in PUBLIC for v in (FUNCTIONAL, IN_PLACE)}
-    homes = {"optim": "", "cuda": "", "EMA": "_averaging", "FuseError": "_symbol"}
+    homes = {"optim": "", "cuda": "", "EMA": "_ema", "FuseError": "_symbol"}
     imports = sorted(
         f"from .{homes[name] if name in homes else getattr(fe, name).__module__.partition('.')[2]} "
         f"import {name} as {name}"

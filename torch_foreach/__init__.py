@@ -3,9 +3,10 @@
 from . import _host, cuda, optim
 from ._accelerate import accelerate
 from ._api import FUNCTIONS as _FUNCTIONS
-from ._averaging import EMA, average
+from ._average import average
 from ._cast import cast
 from ._clip import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from ._ema import EMA
 from ._explain import explain
 from ._fuse import fuse
 from ._native import native as _native

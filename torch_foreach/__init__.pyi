@@ -9,13 +9,13 @@ from torch import Tensor
 from . import cuda as cuda
 from . import optim as optim
 from ._accelerate import accelerate as accelerate
-from ._averaging import EMA as EMA
-from ._averaging import average as average
+from ._average import average as average
 from ._cast import cast as cast
 from ._clip import clip_grad_norm_ as clip_grad_norm_
 from ._clip import clip_grad_value_ as clip_grad_value_
 from ._clip import clip_grads_with_norm_ as clip_grads_with_norm_
 from ._clip import get_total_norm as get_total_norm
+from ._ema import EMA as EMA
 from ._explain import explain as explain
 from ._fuse import fuse as fuse
 from ._random import dropout as dropout

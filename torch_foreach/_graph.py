@@ -1,7 +1,7 @@
 """Graphs as Python data. csrc/plan/graph.h defines their text."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -118,6 +118,8 @@ class Builder:
     def __init__(self, name: str, nodes: Iterable[Node] = ()) -> None:
         self.name = name
         self.nodes = list(nodes)
+        # If set, a function that is traced rounds stochastically, with the next of these each time.
+        self.rounding_keys: Iterator[int] | None = None
         self._known = {node: index for index, node in enumerate(self.nodes)}
 
     def add(self, head: str, *inputs: int, literal: str = "") -> int:

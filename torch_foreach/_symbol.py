@@ -39,12 +39,18 @@ class DTypeOf:
 
 
 class Symbol:
-    """`is_number` marks a scalar argument, or arithmetic on such alone: `+=` then only rebinds."""
+    """`is_number` marks a scalar argument, or arithmetic on such alone: `+=` then only rebinds.
 
-    def __init__(self, builder: Builder, node: int, is_number: bool = False) -> None:
+    `is_stored` marks a list argument. It lives in memory, so a read sees a write as it was rounded.
+    """
+
+    def __init__(
+        self, builder: Builder, node: int, is_number: bool = False, is_stored: bool = False
+    ) -> None:
         self.builder = builder
-        self.is_number = is_number
+        self.is_number, self.is_stored = is_number, is_stored
         self.stale = False
+        self.written: int | None = None  # the node to store, once it has been written
         self._node = node
         # `x.float()` is x itself for some dtypes and a copy for others. After a write to one such
         # twin the others have no one value, so they are stale until they are overwritten.
@@ -81,20 +87,42 @@ class Symbol:
         return Symbol(self.builder, self.builder.add("like", self.lift(value), self._node))
 
     def overwrite(self, value: "Symbol") -> "Symbol":
-        node = self.builder.add("assign", value.node, self._node)
+        node = self.written = self.builder.add("assign", value.node, self._node)
+        if self.is_stored:
+            node = self._rounded(node, self._node)
+            if self.builder.rounding_keys:  # a store by itself would round to nearest
+                self.written = node
         for twin in self._twins:
             twin.stale = True
         self._node, self.stale = node, False
         return self
+
+    def filled_with(self, value: Any) -> "Symbol":
+        """As `like`, but rounded in the function's own way."""
+        if not self.builder.rounding_keys or not isinstance(value, Symbol):
+            return self.like(value)
+        wide = Symbol(self.builder, self.builder.add("widen", self._node)).like(value)
+        # A store is about to round it anyway.
+        return (
+            wide if self.is_stored else Symbol(self.builder, self._rounded(wide.node, self._node))
+        )
+
+    def _rounded(self, value: int, model: int) -> int:
+        keys = self.builder.rounding_keys
+        if keys is None:
+            return self.builder.add("as", value, model)
+        return self.builder.add("dither", value, next(keys), model)
 
     def to(self, dtype: Any = None, *, copy: bool = False, **unknown: Any) -> "Symbol":
         if unknown or not isinstance(dtype, (torch.dtype, DTypeOf, Symbol)):
             refuse(".to() with anything but a dtype")
         if isinstance(dtype, torch.dtype):
             node = self.builder.add("to", self.node, literal=str(dtype).removeprefix("torch."))
+            if self.builder.rounding_keys and dtype.is_floating_point and dtype.itemsize < 4:
+                node = self._rounded(self.node, node)
         else:
             other = dtype.node if isinstance(dtype, DTypeOf) else dtype.peek()
-            node = self.builder.add("as", self.node, other)
+            node = self._rounded(self.node, other)
         converted = Symbol(self.builder, node)
         if not copy:
             converted._twins = self._twins
@@ -281,7 +309,7 @@ _CALLS |= {
     "clone": lambda x: Symbol(x.builder, x.node),
     "contiguous": lambda x: x.to(x),
     "type_as": Symbol.to,
-    "copy": lambda x, src: x.like(src),
+    "copy": lambda x, src: x.filled_with(src),
     "fill": _filled,
     "full_like": _filled,
     "zero": lambda x: x.like(0),

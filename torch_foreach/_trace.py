@@ -107,7 +107,7 @@ def trace(function: Any, slots: Sequence[Slot], lift: bool = False, name: str = 
     room = MAX_ARGUMENTS * 3 // 4 - len(declared)
     builder = _LiftingBuilder(name, f"captured_{id(function):x}", room) if lift else Builder(name)
     symbols = [
-        Symbol(builder, builder.add(role, literal=label), is_number=role == "scalar")
+        Symbol(builder, builder.add(role, literal=label), role == "scalar", role == "list")
         for role, label in declared
     ]
     result = call_with(with_scalar_maths(function), slots, symbols)
@@ -122,7 +122,7 @@ def trace(function: Any, slots: Sequence[Slot], lift: bool = False, name: str = 
             refuse(
                 f"{name}: it writes to the result of {label}.to(), which may or may not be {label}"
             )
-    writes = [(symbol.node, a) for a, symbol in enumerate(symbols) if symbol.node != a]
+    writes = [(s.written, a) for a, s in enumerate(symbols) if s.written is not None]
     if not results and not writes:
         refuse(f"{name}: it neither returns anything nor writes to an argument")
     if sum(node.head in ROLES for node in builder.nodes) + len(results) > MAX_ARGUMENTS:

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._fuse import fuse
 from ._base import Group, Params
-from ._common import BuiltIn, Counter, Scalar, decayed
+from ._common import BuiltIn, Counter, Scalar, decayed, rounding_once
 from ._options import checked
 
 
-@fuse
+@rounding_once
 def adam(
     param: Tensor,
     grad: Tensor,
@@ -98,7 +97,7 @@ class AdamW(Adam):
             group["decoupled_weight_decay"] = True
 
 
-@fuse
+@rounding_once
 def adamax(
     param: Tensor,
     grad: Tensor,
@@ -141,7 +140,7 @@ class Adamax(BuiltIn):
         super().__init__(params, checked(locals()), **common)
 
 
-@fuse
+@rounding_once
 def nadam(
     param: Tensor,
     grad: Tensor,
@@ -198,7 +197,7 @@ class NAdam(BuiltIn):
         return state + 1 if key == "mu_product" else state
 
 
-@fuse
+@rounding_once
 def radam(
     param: Tensor,
     grad: Tensor,

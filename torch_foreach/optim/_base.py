@@ -9,8 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from .._api import FUNCTIONS
-from .._averaging import EMA
 from .._clip import check_bound
+from .._ema import EMA
 from .._native import native
 from .._private_torch import is_step_observed, mark_as_wrapped, set_grad_enabled, version_of
 from .._routines.creation import empty_like
@@ -181,7 +181,7 @@ class FusedOptimizer(Optimizer):
         if self.ema is not None:
             shares, averages, values = self.ema._divide([lists[0] for lists, _ in batches])
             batches = [
-                ((*lists[:2], share, *lists[3:]), options | {"decay_": self.ema.decay})
+                ((*lists[:2], share, *lists[3:]), options | {"ema.decay": self.ema.decay})
                 for (lists, options), share in zip(batches, shares, strict=True)
             ]
 
@@ -207,7 +207,7 @@ class FusedOptimizer(Optimizer):
         norm = FUNCTIONS["total_norm"]([grad for lists, _ in batches for grad in lists[1]])
         self._grad_norm[0] = norm
         for _, options in batches if self.max_grad_norm is not None else ():
-            options["norm_"], options["max_norm_"] = norm, self.max_grad_norm
+            options["clip.norm"], options["clip.bound"] = norm, self.max_grad_norm
         return not (self.skip_nonfinite and not norm.isfinite())
 
     def _batch(
@@ -229,7 +229,7 @@ class FusedOptimizer(Optimizer):
         if "first" in rule.keywords:
             options["first"] = first
         if group.get("maximize"):
-            options["maximize_"] = True
+            options["grad.negated"] = True
         if self.rounding == "stochastic":
             # In the group, they travel through any optimiser's state dict.
             seed = group.setdefault("rounding_seed", self.seed * 0x9E3779B97F4A7C15 % 2**62)
@@ -237,7 +237,11 @@ class FusedOptimizer(Optimizer):
             if len(params) < len(group["params"]):
                 indices = [i for i, param in enumerate(group["params"]) if param.grad is not None]
             options.update(
-                key_=seed + offset * 64, count_=group.get("rounding_step", 0), index_=indices
+                {
+                    "rounding.key": seed + offset * 64,
+                    "rounding.count": group.get("rounding_step", 0),
+                    "rounding.entry": indices,
+                }
             )
         return tuple(tensors), options
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from .._fuse import fuse
 from ._base import Group, Params
-from ._common import BuiltIn, Counter, Scalar, decayed, is_off
+from ._common import BuiltIn, Counter, Scalar, decayed, is_off, rounding_once
 from ._options import checked
 
 
-@fuse
+@rounding_once
 def sgd(
     param: Tensor,
     grad: Tensor,
@@ -60,7 +60,7 @@ class SGD(BuiltIn):
         return () if is_off(group["momentum"]) else ("momentum_buffer",)
 
 
-@fuse
+@rounding_once
 def asgd(
     param: Tensor,
     grad: Tensor,
@@ -115,7 +115,7 @@ class ASGD(BuiltIn):
         )
 
 
-@fuse
+@rounding_once
 def adagrad(
     param: Tensor,
     grad: Tensor,
@@ -174,7 +174,7 @@ def _filled(state: Tensor, value: float) -> Tensor:
     return state.fill_(complex(value, value) if state.is_complex() else value)
 
 
-@fuse
+@rounding_once
 def adadelta(
     param: Tensor,
     grad: Tensor,
@@ -217,7 +217,7 @@ class Adadelta(BuiltIn):
         super().__init__(params, checked(locals()), **common)
 
 
-@fuse
+@rounding_once
 def rmsprop(
     param: Tensor,
     grad: Tensor,
@@ -287,14 +287,12 @@ def rprop(
 ) -> None:
     agreement = grad * prev
     flipped = agreement < 0
-    step_size.copy_(
-        torch.where(
-            flipped, step_size * shrink, torch.where(agreement > 0, step_size * grow, step_size)
-        )
-    )
-    step_size.clamp_(smallest, largest)
+    size = torch.where(agreement > 0, step_size * grow, step_size)
+    size = torch.where(flipped, step_size * shrink, size).type_as(step_size)
+    size = size.clamp(smallest, largest)
+    step_size.copy_(size)
     prev.copy_(torch.where(flipped, 0.0, grad))
-    param -= prev.sign() * step_size
+    param -= prev.sign() * size
 
 
 class Rprop(BuiltIn):

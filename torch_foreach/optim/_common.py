@@ -1,13 +1,33 @@
 """What the built-in optimisers share: types, and weight decay that costs nothing when it is off."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from .._fuse import Fused, fuse
+from .._symbol import Symbol
 from ._base import FusedOptimizer, Group
 
 Scalar = float | Tensor
 Counter = Any  # scalar state: a 0-d tensor, which PyTorch also takes where it asks for a number
+
+
+def rounding_once(function: Callable[..., None]) -> Fused:
+    """`fuse` for a rule that works on wide copies of its tensors, which are stored at its end."""
+
+    @functools.wraps(function)
+    def rule(*tensors: Any, **options: Any) -> None:
+        if not isinstance(tensors[0], Symbol):
+            return function(*tensors, **options)
+        copies = [x if x is None else x.emit("widen", x) for x in tensors]
+        function(*copies, **options)
+        for x, copy in zip(tensors, copies, strict=True):
+            if x is not None and copy.written is not None:
+                x.overwrite(copy)
+
+    return fuse(rule)
 
 
 def is_off(value: Scalar) -> bool:

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from .._api import FUNCTIONS
-from .._fuse import fuse
 from ._base import Group, Params
-from ._common import BuiltIn, Counter, Scalar, decayed
+from ._common import BuiltIn, Counter, Scalar, decayed, rounding_once
 from ._options import checked
 
 
-@fuse
+@rounding_once
 def lion(
     param: Tensor,
     grad: Tensor,
@@ -53,7 +52,7 @@ class Lion(BuiltIn):
         super().__init__(params, checked(locals()), **common)
 
 
-@fuse
+@rounding_once
 def lamb(
     param: Tensor,
     grad: Tensor,
@@ -103,7 +102,7 @@ class LAMB(BuiltIn):
         super().__init__(params, checked(locals()), **common)
 
 
-@fuse
+@rounding_once
 def schedule_free(
     param: Tensor,
     grad: Tensor,

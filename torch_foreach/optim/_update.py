@@ -1,15 +1,20 @@
 """Wraps an optimiser's rule in what all optimisers share, so that all of it is one pass."""
 
+import dis
 import inspect
-from collections.abc import Sequence
+import itertools
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .._clip import clip_factor
+from .._ema import moved_towards
 from .._fuse import VARIANT_TYPES, Fused, kernel
-from .._symbol import Symbol
+from .._symbol import FuseError, Symbol
 
+GOLDEN = 0x9E3779B97F4A7C15  # spreads small integers over all the bits of a key
 _SELECTING = frozenset(VARIANT_TYPES)
 
 
@@ -56,49 +61,74 @@ def _joined(parts: list[Batch]) -> Batch:
     return tuple(map(join, zip(*all_lists, strict=True))), options
 
 
+def _rounding_keys(key: Symbol, count: Symbol, entry: Symbol) -> Iterator[int]:
+    """A key for each rounding in the rule, which no other entry or step has."""
+    for n in itertools.count():
+        yield (key + (count << 36) + entry * 64 + (n % 64 + n // 64 * GOLDEN) % 2**62).node
+
+
+def _rebound_names(function: Any) -> set[str]:
+    """The local names that the function assigns to, other than with `+=` and its like."""
+    names: set[str] = set()
+    for before, ins in itertools.pairwise(dis.get_instructions(inspect.unwrap(function))):
+        is_augmented = before.opname.startswith("INPLACE_") or (
+            before.opname == "BINARY_OP" and before.argrepr.endswith("=")
+        )
+        if ins.opname.startswith(("STORE_FAST", "STORE_DEREF")) and not is_augmented:
+            targets = ins.argval if isinstance(ins.argval, tuple) else (ins.argval,)
+            names.update(targets[: ins.opname.count("STORE")])
+    return names
+
+
+def _check_saved(name: str, rule: Any, tensors: dict[str, Any], scalars: dict[str, Any]) -> None:
+    """`m = beta * m` looks like an update of the state, and only moves a local name."""
+    for key in _rebound_names(rule):
+        symbol = (tensors | scalars).get(key)
+        if symbol is None or symbol.written is not None:
+            continue
+        complaint = (
+            f"foreach.{name}: the rule rebinds `{key}` and never writes to it, which saves "
+            f"nothing; use `{key}.copy_(...)` or `{key} *= ...`, or else another name"
+        )
+        if key in scalars:
+            raise FuseError(complaint)
+        warnings.warn(complaint, stacklevel=1)
+
+
 def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
     parameters = list(inspect.signature(rule).parameters.values())
-    tensors = tuple(p.name for p in parameters if p.kind != p.KEYWORD_ONLY)[2:]
+    positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
     keywords = tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
+    scalars = tuple(key for key in scalar_state if key in keywords)
 
-    def update(
-        param: Any,
-        grad: Any,
-        ema: Any,
-        *state: Any,
-        maximize_: bool = False,
-        norm_: Any = None,
-        max_norm_: Any = None,
-        decay_: Any = None,
-        key_: Any = None,
-        count_: Any = None,
-        index_: Any = None,
-        **options: Any,
-    ) -> None:
-        grad = -grad if maximize_ else grad.clone()
-        if norm_ is not None:
-            grad = grad * clip_factor(norm_, max_norm_)
-        counters = {key: options[key] for key in scalar_state if key in options}
+    def update(param: Any, grad: Any, average: Any, /, *state: Any, **options: Any) -> None:
+        # The base class's own scalars have a dot in their names, so that no rule's can clash.
+        own = {key: options.pop(key) for key in list(options) if "." in key}
+        grad = -grad if "grad.negated" in own else grad.clone()
+        if "clip.norm" in own:
+            grad = grad * clip_factor(own["clip.norm"], own["clip.bound"])
+        if "rounding.key" in own:
+            parts = (own[f"rounding.{part}"] for part in ("key", "count", "entry"))
+            param.builder.rounding_keys = _rounding_keys(*parts)
+        counters = {key: options[key] for key in scalars if key in options}
         copies = {key: symbol.to(torch.float64, copy=True) for key, symbol in counters.items()}
         if "step" in copies:
             copies["step"] += 1
-        written = [(x, x.node) for x in (param, *state) if x is not None]
 
         rule(param, grad, *state, **options | copies)
 
+        tensors = dict(zip(positional[:1] + positional[2:], (param, *state), strict=True))
+        _check_saved(name, rule, tensors, copies)
         for key, symbol in counters.items():
             symbol.overwrite(copies[key])
-        for stream, (x, before) in enumerate(written):
-            if key_ is not None and x.node != before:
-                x.overwrite(x.emit("dither", x, key_ + (count_ << 36) + index_ * 64 + stream, x))
-        if ema is not None:
-            stored: Symbol = param.like(param)  # as rounded, which is what update() would see
-            ema.lerp_(stored, 1 - decay_)
+        if average is not None:
+            average.overwrite(moved_towards(average, param, own["ema.decay"]))
 
     update.__name__ = name
     # With names for the state lists, errors can use them.
     own = list(inspect.signature(update).parameters.values())
-    named = [own[0].replace(name=key) for key in tensors]
-    update.__signature__ = inspect.Signature([*own[:3], *named, *own[4:]])  # type: ignore[attr-defined]
-    scalars = tuple(key for key in scalar_state if key in keywords)
-    return Rule(kernel(update), tensors, keywords, scalars + tensors)
+    names = ["param", "grad", "ema", *positional[2:]]
+    names = [key + "_" * (key in names[at + 1 :]) for at, key in enumerate(names)]
+    named = [own[0].replace(name=key) for key in names]
+    update.__signature__ = inspect.Signature([*named, own[-1].replace(name="_")])  # type: ignore[attr-defined]
+    return Rule(kernel(update), tuple(positional[2:]), keywords, (*scalars, *positional[2:]))
