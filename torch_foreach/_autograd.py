@@ -14,7 +14,7 @@ from ._arguments import entry_count, select
 from ._explain import note_handover
 from ._function import apply
 from ._graph import Graph, as_returning
-from ._loop import ORIGINALS, loop, with_scalars_read
+from ._loop import IN_ORDER, loop, tensors_share_memory, with_scalars_read
 from ._native import native
 from ._private_torch import in_forward_mode, in_func_transform, in_functionalize, memory_of, root_of
 from ._route import Outputs
@@ -43,7 +43,7 @@ def _check_destinations(graph: Graph, values: list[Any]) -> None:
     if not torch.is_grad_enabled():
         return
     for argument in graph.writes:
-        if graph.nodes[graph.arguments[argument]].literal == "out" and graph not in ORIGINALS:
+        if graph.nodes[graph.arguments[argument]].literal == "out" and graph not in IN_ORDER:
             for a, value in enumerate(values):
                 for entry, x in enumerate(value if isinstance(value, list) else [value]):
                     if isinstance(x, Tensor) and x.requires_grad:
@@ -86,11 +86,7 @@ def _obstacle(graph: Graph, forms: str, values: list[Any]) -> str | None:
     rows = list(zip(*(values[a] for a in lists), strict=True))
     if _sweeps(graph, forms) > 1 and any(x.shape != row[0].shape for row in rows for x in row):
         return "the gradient of several results that broadcast"
-    if (
-        graph in ORIGINALS
-        and graph.writes
-        and any(len(set(map(memory_of, row))) < len(row) for row in rows)
-    ):
+    if graph in IN_ORDER and any(map(tensors_share_memory, rows)):
         return "its tensors share memory with each other"
     return None
 

@@ -12,12 +12,12 @@ from . import _captures
 from ._arguments import entry_count, form_of, keyed, naming_keys, normalise
 from ._graph import load
 from ._listing import Listing, listing
-from ._loop import ORIGINALS, entry_of
+from ._loop import entry_of
 from ._native import native
 from ._private_torch import constant_when_compiled
 from ._route import fixed, run, run_registered, traceable
-from ._symbol import Symbol
-from ._trace import SYMBOLIC, Slot, Traced, call_with, name_of, trace, with_scalar_maths
+from ._symbol import FuseError, Symbol
+from ._trace import SYMBOLIC, Slot, Traced, call_with, trace, with_scalar_maths
 
 VARIANT_TYPES = (bool, str, type(None), torch.dtype)
 
@@ -37,45 +37,31 @@ class _Variants:
     def __init__(self, function: Callable[..., Any], is_ours: bool) -> None:
         self.function, self.is_ours = function, is_ours
         self.traces: dict[Any, Any] = {}  # by slots, and for the engine by `_flat_key`
-        self.watched: list[tuple[_captures.Path, Any]] | None = [] if is_ours else None
+        self.paths: tuple[_captures.Path, ...] | None = None
+        self.watched: list[tuple[Callable[[], Any], Any]] | None = [] if is_ours else None
         self.lifts = False
 
     def current(self) -> dict[Any, Any]:
         """The traces so far, or none if anything that the function captures may have changed."""
         if self.watched is not None:
-            for path, before in self.watched:
-                if _captures.read(self.function, path) is not before:
+            for read, before in self.watched:
+                if read() is not before:
                     break
             else:
                 return self.traces
-        paths = _captures.find(self.function)
+        paths = self.paths = _captures.find(self.function)
         self.lifts |= self.watched is not None or paths is None
         traces = self.traces = {}
-        self.watched = (
-            None if paths is None else [(p, _captures.read(self.function, p)) for p in paths]
-        )
+        readers = [_captures.reader(self.function, path) for path in paths or ()]
+        self.watched = None if paths is None else [(read, read()) for read in readers]
         return traces
 
     def get(self, slots: tuple[Slot, ...], traces: dict[Any, Traced] | None = None) -> Traced:
         traces = self.current() if traces is None else traces
         traced = traces.get(slots)
         if traced is None:
-            name = name_of(self.function).lstrip("_") if self.is_ours else ""
-            traced = traces[slots] = trace(self.function, slots, self.lifts, name)
-            if not self.is_ours:
-                ORIGINALS[traced.graph] = functools.partial(_run_plain, self.function, slots)
+            traced = traces[slots] = trace(self.function, slots, self.is_ours, self.lifts)
         return traced
-
-
-def _run_plain(function: Any, slots: Sequence[Slot], arguments: list[Any]) -> list[Tensor]:
-    result = call_with(function, slots, arguments)
-    outputs: list[Tensor] = []
-    for value in (
-        () if result is None else result if isinstance(result, (tuple, list)) else [result]
-    ):
-        taken = any(value is other for other in (*arguments, *outputs))
-        outputs.append(value.clone() if taken else torch.as_tensor(value))
-    return outputs
 
 
 # To the Dynamo of torch 2.11 a function is a constant, but an object is not.
@@ -86,13 +72,13 @@ _Owner = Callable[[], _Variants]
 def _watched(owner: _Owner) -> tuple[_captures.Path, ...] | None:
     variants = owner()
     variants.current()
-    return None if variants.lifts else tuple(path for path, _ in variants.watched or ())
+    return None if variants.lifts else variants.paths or ()
 
 
 @constant_when_compiled
-def _traced(owner: _Owner, slots: tuple[Slot, ...]) -> tuple[str, str, tuple[Any, ...]]:
-    graph, packing, numbers = owner().get(slots)
-    return graph.text, packing, tuple(numbers)
+def _traced(owner: _Owner, slots: tuple[Slot, ...]) -> tuple[Any, ...]:
+    graph, packing, numbers, *limits = owner().get(slots)
+    return graph.text, packing, tuple(numbers), *limits
 
 
 @constant_when_compiled
@@ -124,8 +110,33 @@ def _packed(packing: str, keys: list[Any] | None, outputs: Sequence[Any]) -> Any
     return None if packing == "none" else lists[0] if packing == "one" else lists
 
 
-def _run_indirectly(text: str, packing: str, values: list[Any]) -> Any:
-    keys, values = normalise(*_fields(text), values)
+def _holds_tensors(value: Any, needing_grad: bool = False) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return any([isinstance(x, Tensor) and (x.requires_grad or not needing_grad) for x in items])
+
+
+def _run_indirectly(
+    values: list[Any],
+    text: str,
+    packing: str,
+    numbers: Sequence[Any],
+    augmented: tuple[int, ...],
+    stops_gradients: bool,
+) -> Any:
+    name, labels, scalars = _fields(text)
+    keys, values = normalise(name, labels, scalars, [*values, *numbers])
+    for a in augmented:
+        if _holds_tensors(values[a]):
+            raise FuseError(
+                f"cannot fuse {name}: `+=` or its like would write the tensor `{labels[a]}`; "
+                "use a new name or, to write a list of 0-d tensors, a method such as .add_()"
+            )
+    tracked = stops_gradients and torch.is_grad_enabled()
+    if tracked and any([_holds_tensors(value, needing_grad=True) for value in values]):
+        raise FuseError(
+            f"cannot fuse {name}: its body turns gradients off, and an argument requires one; "
+            "put torch.no_grad() around the call"
+        )
     forms, values = traceable(values)
     if is_dynamo_compiling():
         return _packed(packing, keys, run_registered(text, forms, values))
@@ -138,9 +149,8 @@ def _run_compiled(owner: _Owner, function: Any, slots: tuple[Slot, ...], values:
     if paths is not None:
         # Reading them here makes Dynamo guard on them, and compile again when one changes.
         captured = [_captures.read(function, path) for path in paths]
-        _guard(tuple([fixed(v) for v in captured if isinstance(v, (int, float, str, tuple))]))
-        text, packing, numbers = _traced(owner, slots)
-        return _run_indirectly(text, packing, [*values, *numbers])
+        _guard(function, *[fixed(value) for value in captured])
+        return _run_indirectly(values, *_traced(owner, slots))
     # What it captures has changed, or cannot be watched. Dynamo can follow the plain function.
     count = len(values)
     keys, values = normalise("fused", ["argument"] * count, [False] * count, values)
@@ -157,7 +167,7 @@ def _run_compiled(owner: _Owner, function: Any, slots: tuple[Slot, ...], values:
 
 
 @constant_when_compiled
-def _guard(values: tuple[Any, ...]) -> int:
+def _guard(*values: Any) -> int:
     return len(values)
 
 
@@ -167,37 +177,43 @@ def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
     def owner() -> _Variants:
         return variants
 
-    @functools.wraps(function)
-    def fused(*lists: Any, **scalars: Any) -> Any:
-        if is_dynamo_compiling():
-            return _run_compiled(owner, function, *_split(lists, scalars))
-        traces = variants.current()
-        result = native.run_traced(traces, lists, scalars, True)
-        if result is not NotImplemented:
-            return result
+    def run_slowly(traces: dict[Any, Any], lists: tuple[Any, ...], scalars: dict[str, Any]) -> Any:
         slots, values = _split(lists, scalars)
         if Symbol in map(type, values):  # a call from another fused function
             return with_scalar_maths(function)(*lists, **scalars)
-        graph, packing, numbers = variants.get(slots, traces)
-        if packing != "tuple" or len(graph.returns) > 1:  # the engine returns no tuple of one
-            traces[_flat_key(slots)] = (graph.handle, *numbers)
-        return _run_indirectly(graph.text, packing, [*values, *numbers])
+        traced = variants.get(slots, traces)
+        # The engine returns no tuple of one, and makes none of the checks in `_run_indirectly`.
+        is_tuple_of_one = traced.packing == "tuple" and len(traced.graph.returns) <= 1
+        if not (is_tuple_of_one or traced.augmented or traced.stops_gradients):
+            traces[_flat_key(slots)] = (traced.graph.handle, *traced.numbers)
+        return _run_indirectly(values, traced.graph.text, *traced[1:])
+
+    @functools.wraps(function)
+    def fused(*lists: Any, **scalars: Any) -> Any:
+        if is_dynamo_compiling():
+            if lists and isinstance(lists[0], Tensor):  # from another's plain function
+                return function(*lists, **scalars)
+            return _run_compiled(owner, function, *_split(lists, scalars))
+        traces = variants.current()
+        result = native.run_traced(traces, lists, scalars, True)
+        return run_slowly(traces, lists, scalars) if result is NotImplemented else result
 
     def program(*lists: Any, **scalars: Any) -> Listing:
         slots, values = _split(lists, scalars)
-        graph, _, numbers = variants.get(slots)
+        graph, _, numbers, *_ = variants.get(slots)
         return listing(graph, normalise(*_fields(graph.text), values + numbers)[1])
 
     def run_given(lists: tuple[Any, ...], scalars: dict[str, Any]) -> None:
         """A call for its writes, which spares the microsecond that passing keywords takes."""
-        if native.run_traced(variants.current(), lists, scalars, True) is NotImplemented:
-            fused(*lists, **scalars)
+        traces = variants.current()
+        if native.run_traced(traces, lists, scalars, True) is NotImplemented:
+            run_slowly(traces, lists, scalars)
 
     def check(lists: tuple[Any, ...], scalars: dict[str, Any]) -> None:
         """Raises what the call would, but runs nothing."""
         if native.run_traced(variants.current(), lists, scalars, False) is NotImplemented:
             slots, values = _split(lists, scalars)
-            graph, _, numbers = variants.get(slots)
+            graph, _, numbers, *_ = variants.get(slots)
             native.plan(graph.handle, *values, *numbers)
 
     vars(fused).update(program=program, _run=run_given, _check=check)

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -28,28 +28,42 @@ class _Route(NamedTuple):
     gpu: torch.device | None
 
 
-def _miniature(value: Any) -> Any:
+def _miniature(value: Any, shape: tuple[int, ...]) -> Any:
     if not isinstance(value, Tensor):
         return value
-    ones = torch.ones((1,) * value.dim(), dtype=value.dtype, device=value.device)
+    ones = torch.ones(shape, dtype=value.dtype, device=value.device)
     if value.layout == torch.strided:
         return ones
     blocked = value.layout in (torch.sparse_bsr, torch.sparse_bsc)
     return ones.to_sparse(layout=value.layout, blocksize=(1, 1) if blocked else None)
 
 
+def _is_rehearsable(x: Tensor) -> bool:
+    return has_values(x) and not x.is_nested and not x.is_mkldnn
+
+
 def _rehearse(graph: Graph, arguments: list[Any], entry: int) -> None:
-    """Runs the entry on one-element tensors, so that what PyTorch refuses is refused now."""
-    tensors = [value for value in arguments if isinstance(value, Tensor)]
-    if not all(has_values(x) and not x.is_nested and not x.is_mkldnn for x in tensors):
+    """Runs the entry on tiny tensors, so that what PyTorch refuses is refused now."""
+    if not all(_is_rehearsable(x) for x in arguments if isinstance(x, Tensor)):
         return
+    shapes = _shrunk([getattr(x, "shape", ()) for x in arguments])
     kinds = tuple(
-        (x.dtype, x.layout, x.device, x.dim()) if isinstance(x, Tensor) else type(x)
-        for x in arguments
+        (x.dtype, x.layout, x.device, shape) if isinstance(x, Tensor) else type(x)
+        for x, shape in zip(arguments, shapes, strict=True)
     )
     if (graph, kinds) not in _REHEARSED:
-        run_entry(graph, [_miniature(value) for value in arguments], entry)
+        run_entry(graph, list(map(_miniature, arguments, shapes)), entry)
         _REHEARSED.add((graph, kinds))
+
+
+def _shrunk(shapes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """The smallest shapes that are empty, and that broadcast, just where these do."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    sizes = [sorted({0, 1, *column}) for column in columns]
+    return [
+        tuple(sizes[len(shape) - 1 - dim].index(size) for dim, size in enumerate(shape))
+        for shape in shapes
+    ]
 
 
 def _firsts_alike(forms: str, values: list[Any], entries: list[int]) -> dict[int, int]:
@@ -62,6 +76,21 @@ def _firsts_alike(forms: str, values: list[Any], entries: list[int]) -> dict[int
     firsts: dict[tuple[Any, ...], int] = {}
     kinds = zip(*columns, strict=True)
     return dict(zip(entries, map(firsts.setdefault, kinds, entries), strict=True))
+
+
+def _telling_entries(
+    forms: str, values: list[Any], firsts: dict[int, int], routes: dict[int, _Route]
+) -> list[int]:
+    """The entries to rehearse: the first of each kind and, in PyTorch's loop, of each odd shape."""
+    lists = [value for form, value in zip(forms, values, strict=True) if form == "L"]
+    telling: dict[Any, int] = {first: first for first in routes}
+    looped = {first for first, route in routes.items() if route.backend is loop}
+    for entry, first in firsts.items() if looped else ():
+        if first in looped and all(_is_rehearsable(xs[entry]) for xs in lists):
+            shapes = tuple([xs[entry].shape for xs in lists])
+            if 0 in shapes[0] or len(set(shapes)) > 1:
+                telling.setdefault((first, shapes), entry)
+    return sorted(set(telling.values()))
 
 
 def hand_over(
@@ -78,8 +107,9 @@ def hand_over(
     routes = {
         first: _route(graph, forms, values, first) for first in dict.fromkeys(firsts.values())
     }
-    for first, (_, gpu) in routes.items() if graph.writes else ():
-        _rehearse(graph, entry_of(forms, _scalars_on(gpu, graph, forms, values), first), first)
+    for entry in _telling_entries(forms, values, firsts, routes) if graph.writes else ():
+        moved = _scalars_on(routes[firsts[entry]].gpu, graph, forms, values)
+        _rehearse(graph, entry_of(forms, moved, entry), entry)
 
     def run_slice(start: int, stop: int) -> Outputs:
         outputs: list[list[Tensor]] = [[] for _ in graph.returns]

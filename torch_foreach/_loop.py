@@ -1,6 +1,6 @@
 """Runs a graph entry by entry with PyTorch's own ops: the meaning that the kernels reproduce."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,14 @@ from torch import Tensor
 from . import _reference
 from ._arguments import entry_count
 from ._graph import NUMBERS, Graph, Node
-from ._private_torch import has_values, in_forward_mode, in_func_transform, is_fake
+from ._private_torch import has_values, in_forward_mode, in_func_transform, is_fake, memory_of
 from ._table import OPS
 
-# The plain functions behind graphs that came from @fuse. Only they know how writes and reads were
-# interleaved, which matters when one entry's tensors share memory.
-ORIGINALS: dict[Graph, Callable[[list[Any]], list[Tensor]]] = {}
+# Note [Graphs in order]
+# A graph reads everything before it writes, but a plain function sees its own write to one argument
+# through any other on the same memory. So the trace of a user's function keeps each read on its
+# side of each write, and an entry whose tensors share memory stores as it goes. These are those.
+IN_ORDER: set[Graph] = set()
 
 _STAND_INS: dict[Any, Any] = {torch.bool: True, torch.int64: 1, torch.int32: 1}
 _STAND_INS |= {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}
@@ -132,11 +134,52 @@ def _write_directly(graph: Graph, arguments: list[Any]) -> bool:
     return _reference.in_place(heads[0], *_inputs(steps[0], arguments))
 
 
+def _stores(graph: Graph) -> dict[int, int]:
+    """For each node that is an argument, writes one or reads the write back, that argument."""
+    stores = {node: argument for argument, node in enumerate(graph.arguments)}
+    for index, (head, inputs, _) in enumerate(graph.nodes):
+        if head == "assign" and inputs[1] in stores:
+            stores[index] = stores[inputs[1]]
+        elif head == "as" and inputs[0] in stores and graph.nodes[inputs[0]].head == "assign":
+            stores[index] = stores[inputs[0]]
+    return stores
+
+
+def tensors_share_memory(row: Sequence[Any]) -> bool:
+    memories = [memory_of(x) for x in row if isinstance(x, Tensor)]
+    return len(set(memories)) < len(memories)
+
+
+def _evaluate_in_order(graph: Graph, arguments: list[Any]) -> list[Tensor]:
+    """See Note [Graphs in order]. It reads copies, which no later write can change."""
+    stores = _stores(graph)
+    values: list[Any] = [None] * len(graph.nodes)
+
+    def load(nodes: Sequence[int]) -> None:
+        for node in stores.keys() & nodes:
+            value = arguments[stores[node]]
+            values[node] = value.clone() if isinstance(value, Tensor) else value
+
+    for index, node in enumerate(graph.nodes):
+        if index not in stores or node.head == "assign":
+            load(node.inputs)
+            values[index] = _evaluate_node(graph, node, values)
+            if index in stores:
+                arguments[stores[index]].copy_(values[index])
+    load(graph.returns)
+    return [_tensor(values[node]).clone() for node in graph.returns]
+
+
 def evaluate(graph: Graph, arguments: list[Any]) -> list[Tensor]:
     """Runs one entry, writes included, and returns its outputs."""
     if _write_directly(graph, arguments):
         return []
     given = dict(zip(graph.arguments, arguments, strict=True))
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
+        # Autograd must not save what is about to be overwritten.
+        given |= {
+            graph.arguments[a]: arguments[a].clone() for a in graph.writes.keys() & graph.read
+        }
     values: list[Any] = []
     for index, node in enumerate(graph.nodes):
         values.append(given[index] if index in given else _evaluate_node(graph, node, values))
@@ -168,8 +211,8 @@ def run_entry(graph: Graph, arguments: list[Any], entry: int) -> list[Tensor]:
     ):
         return []  # a tracer has nothing to learn from a call that only writes
     try:
-        if graph in ORIGINALS and all(has_values(x) for x in arguments if isinstance(x, Tensor)):
-            return ORIGINALS[graph](arguments)
+        if graph in IN_ORDER and tensors_share_memory(arguments):
+            return _evaluate_in_order(graph, arguments)
         return evaluate(graph, arguments)
     except (RuntimeError, TypeError, IndexError) as error:
         if error.args and isinstance(error.args[0], str):

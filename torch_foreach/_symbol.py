@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ._graph import Builder
+from ._graph import NUMBERS, Builder
 from ._table import ELEMENTWISE, OPS, PUBLIC, REDUCTION, Op
 
 
@@ -23,6 +23,22 @@ def refuse(what: str) -> NoReturn:
     frames = [f for f in traceback.extract_stack() if not f.filename.startswith(libraries)]
     where = f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
     raise FuseError(f"cannot fuse {what}{where}")
+
+
+class Recorder(Builder):
+    """Builds the graph of a user's function. See Note [Graphs in order]."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.stops_gradients = False
+
+    def add(self, head: str, *inputs: int, literal: str = "") -> int:
+        self.stops_gradients |= not torch.is_grad_enabled()
+        return super().add(head, *inputs, literal=literal)
+
+    def forget(self) -> None:
+        """Keeps what follows a write from merging with what came before it."""
+        self._known = {node: at for node, at in self._known.items() if node.head in NUMBERS}
 
 
 class DTypeOf:
@@ -44,11 +60,17 @@ class Symbol:
     `is_stored` marks a list argument. It lives in memory, so a read sees a write as it was rounded.
     """
 
+    __slots__ = (
+        *("builder", "is_number", "is_stored", "is_augmented"),
+        *("stale", "written", "_node", "_twins"),
+    )
+
     def __init__(
         self, builder: Builder, node: int, is_number: bool = False, is_stored: bool = False
     ) -> None:
         self.builder = builder
         self.is_number, self.is_stored = is_number, is_stored
+        self.is_augmented = False  # a scalar that met `+=`, which would write it if it is a tensor
         self.stale = False
         self.written: int | None = None  # the node to store, once it has been written
         self._node = node
@@ -92,10 +114,19 @@ class Symbol:
             node = self._rounded(node, self._node)
             if self.builder.rounding_keys:  # a store by itself would round to nearest
                 self.written = node
+            if isinstance(self.builder, Recorder):
+                self.builder.forget()
         for twin in self._twins:
             twin.stale = True
         self._node, self.stale = node, False
         return self
+
+    def clone(self, **unknown: Any) -> "Symbol":
+        if unknown:
+            refuse("clone with a memory format")
+        if self.is_stored and isinstance(self.builder, Recorder):
+            return self.like(self)  # a node of its own marks when memory was read
+        return Symbol(self.builder, self.node)
 
     def filled_with(self, value: Any) -> "Symbol":
         """As `like`, but rounded in the function's own way."""
@@ -149,6 +180,14 @@ class Symbol:
             return lambda condition, other: _call("where", condition, self, other)
         return functools.partial(_call, name, self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__slots__:
+            refuse(f"an assignment to .{name}; write with .copy_()")
+        object.__setattr__(self, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        refuse("a copy by the copy module; use .clone()")
+
     def __bool__(self) -> NoReturn:
         refuse("a branch on a value; use torch.where, or a keyword-only bool to select a variant")
 
@@ -169,11 +208,58 @@ class Symbol:
     __rmul__: Any
     __truediv__: Any
     __neg__: Any
+    __lshift__: Any
 
 
 def apply(name: str, *inputs: Any) -> Symbol:
     """A row of the op table, with all of its operands and parameters."""
-    return next(x for x in inputs if isinstance(x, Symbol)).emit(name, *inputs)
+    first = next(x for x in inputs if isinstance(x, Symbol))
+    if name in _OF_ONE_VALUE and first is inputs[0] and _is_one_value(first):
+        return _OF_ONE_VALUE[name](*inputs)
+    return first.emit(name, *inputs)
+
+
+def _is_one_value(x: Symbol) -> bool:
+    """Whether it is a scalar of the entry, which the engine does not reduce."""
+    nodes, shaping = x.builder.nodes, {x.node}
+    for index in reversed(range(x.node + 1)):
+        if index in shaping:
+            shaping.update(nodes[index].shaping)
+    return all(nodes[index].head not in ("list", "operand") for index in shaping)
+
+
+def _int64(x: Symbol, value: int) -> Symbol:
+    """As a 0-d tensor, which widens integers and leaves floats alone, as a sum does."""
+    return Symbol(x.builder, x.builder.add("to", x.lift(value), literal="int64"))
+
+
+def _inexact(x: Symbol) -> Symbol:
+    """Raises for integers when it runs, as a mean does."""
+    return x.emit("assign", x / 1, x)
+
+
+def _norm_of_one(x: Symbol, order: Any) -> Symbol:
+    size = _inexact(x).abs()
+    if isinstance(order, Symbol):
+        return apply("where", order == 0, size.like(x != 0), size)
+    return size.like(x != 0) if order == 0 else size
+
+
+def _variance_of_one(x: Symbol, correction: Any) -> Symbol:
+    zero = (_inexact(x) - x).abs()
+    return zero / zero.like(1 - correction).clamp(min=0)
+
+
+_OF_ONE_VALUE: dict[str, Callable[..., Symbol]] = {
+    "sum": lambda x: x + _int64(x, 0),
+    "prod": lambda x: x * _int64(x, 1),
+    "mean": lambda x: _inexact(x) + 0,
+    "var": _variance_of_one,
+    "norm": _norm_of_one,
+    **dict.fromkeys(("min", "max"), Symbol.clone),
+    **dict.fromkeys(("argmin", "argmax"), lambda x: _int64(x, 0)),
+    **dict.fromkeys(("all", "any"), lambda x: x != 0),
+}
 
 
 def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -306,7 +392,7 @@ _CALLS |= {
     "numel": count,
     "frexp": _frexp,
     "rsub": lambda x, other, *, alpha=1: apply("sub", other, x, alpha),
-    "clone": lambda x: Symbol(x.builder, x.node),
+    "clone": Symbol.clone,
     "contiguous": lambda x: x.to(x),
     "type_as": Symbol.to,
     "copy": lambda x, src: x.filled_with(src),
@@ -325,7 +411,11 @@ _CALLS |= {
 
 def _add_operators() -> None:
     def in_place(name: str) -> Callable[[Symbol, Any], Symbol]:
-        return lambda x, y: _call(name if x.is_number else name + "_", x, y)
+        def method(x: Symbol, y: Any) -> Symbol:
+            x.is_augmented = x.is_number
+            return _call(name if x.is_number else name + "_", x, y)
+
+        return method
 
     def unsupported(what: str) -> Callable[..., NoReturn]:
         return lambda *args: refuse(what)

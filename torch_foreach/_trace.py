@@ -7,8 +7,12 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ._graph import ROLES, Builder, Graph
-from ._symbol import Symbol, apply, refuse
+import torch
+
+from ._graph import ROLES, Builder, Graph, reachable
+from ._loop import IN_ORDER
+from ._symbol import Recorder, Symbol, apply, refuse
+from ._table import OPS
 
 MAX_ARGUMENTS, MAX_NODES = 64, 4096  # kMaxArguments and kMaxNodes in C++
 SYMBOLIC = Ellipsis  # marks an argument that is a list or a scalar, and selects no variant
@@ -20,21 +24,31 @@ class Traced(NamedTuple):
     graph: Graph
     packing: str  # of the results: "none", "one" or "tuple"
     numbers: list[Any]  # further arguments, if the function's own numbers were lifted
+    # What the graph cannot show, and only the arguments of a call can make wrong:
+    augmented: tuple[int, ...]  # scalar arguments that met `+=` or its like
+    stops_gradients: bool  # part of it ran under `torch.no_grad()`
 
 
-class _LiftingBuilder(Builder):
+class _LiftingRecorder(Recorder):
     """Makes numbers into arguments, so that a captured one can change without a new program."""
 
-    def __init__(self, name: str, tag: str, room: int) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.tag, self.room = tag, room
-        self.numbers: list[Any] = []
+        self.numbers: dict[int, Any] = {}  # by node
 
     def number(self, value: bool | int | float) -> int:
-        if (type(value) is not float and -1 <= value <= 2) or len(self.numbers) >= self.room:
+        if type(value) is not float and -1 <= value <= 2:
             return super().number(value)
-        self.numbers.append(value)
-        return self.add("scalar", literal=self.tag)
+        node = self.add("scalar", literal="captured")
+        self.numbers[node] = value
+        return node
+
+    def keep(self, room: int) -> list[Any]:
+        """The numbers that fit among the arguments. The others become constants again."""
+        room = max(room, 0)
+        for node, value in list(self.numbers.items())[room:]:
+            self.nodes[node] = self.nodes[super().number(value)]
+        return list(self.numbers.values())[:room]
 
 
 def _on_symbols(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -102,15 +116,35 @@ def name_of(function: Any) -> str:
     return name if name.isidentifier() else "fused"
 
 
-def trace(function: Any, slots: Sequence[Slot], lift: bool = False, name: str = "") -> Traced:
-    declared, name = _declarations(function, slots), name or name_of(function)
-    room = MAX_ARGUMENTS * 3 // 4 - len(declared)
-    builder = _LiftingBuilder(name, f"captured_{id(function):x}", room) if lift else Builder(name)
-    symbols = [
-        Symbol(builder, builder.add(role, literal=label), role == "scalar", role == "list")
-        for role, label in declared
-    ]
-    result = call_with(with_scalar_maths(function), slots, symbols)
+def _keep_order(builder: Builder, symbols: list[Symbol]) -> None:
+    """The engine lets one op read and write the same memory, which suits only a single write.
+
+    So `x.zero_(); x += y` gains two idle ops, and is handed over if x is y.
+    """
+    written = [(s, s.written) for s in symbols if s.written is not None]
+    if len(written) == 1 and sum(not s.is_number for s in symbols) > 1:
+        ((x, node),) = written
+        heads = [builder.nodes[n].head for n in reachable(builder.nodes, [node])]
+        if heads.count("assign") > 1 >= sum(head in OPS for head in heads):
+            x.overwrite(apply("where", x == x, x, x))
+
+
+def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Traced:
+    declared = _declarations(function, slots)
+    name = name_of(function).lstrip("_") if is_ours else name_of(function)
+    builder = (Builder if is_ours else _LiftingRecorder if lift else Recorder)(name)
+    with torch.inference_mode(False), torch.enable_grad():  # to see the body turn it off
+        symbols = [
+            Symbol(
+                builder,
+                builder.add(role, literal=label),
+                is_number=role == "scalar",
+                is_stored=role == "list" or not is_ours,
+            )
+            for role, label in declared
+        ]
+        result = call_with(with_scalar_maths(function), slots, symbols)
+    stops_gradients = isinstance(builder, Recorder) and builder.stops_gradients
 
     packing = "none" if result is None else "tuple" if isinstance(result, (tuple, list)) else "one"
     results = {"none": (), "one": (result,), "tuple": result}[packing]
@@ -122,12 +156,19 @@ def trace(function: Any, slots: Sequence[Slot], lift: bool = False, name: str = 
             refuse(
                 f"{name}: it writes to the result of {label}.to(), which may or may not be {label}"
             )
+    if not is_ours and not results:
+        _keep_order(builder, symbols)
     writes = [(s.written, a) for a, s in enumerate(symbols) if s.written is not None]
     if not results and not writes:
         refuse(f"{name}: it neither returns anything nor writes to an argument")
+    room = MAX_ARGUMENTS * 3 // 4 - len(declared) - len(results)  # a backward needs some too
+    numbers = builder.keep(room) if isinstance(builder, _LiftingRecorder) else []
     if sum(node.head in ROLES for node in builder.nodes) + len(results) > MAX_ARGUMENTS:
         refuse(f"{name}: it has more than {MAX_ARGUMENTS} arguments and results")
     if len(builder.nodes) > MAX_NODES:
         refuse(f"{name}: it has more than {MAX_NODES} operations")
     graph = builder.finish([value.node for value in results], writes)
-    return Traced(graph, packing, getattr(builder, "numbers", []))
+    if writes and not is_ours:
+        IN_ORDER.add(graph)
+    augmented = tuple(a for a, s in enumerate(symbols) if s.is_augmented and not is_ours)
+    return Traced(graph, packing, numbers, augmented, stops_gradients)

@@ -258,3 +258,35 @@ def test_the_backward_of_an_elementwise_function_is_one_fused_call():
     with natively() as report:
         torch.autograd.backward(outputs, samples(SHAPES))
     assert len(report) == 1
+
+
+@each("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int32, torch.bool])
+@each(
+    "again",
+    [
+        *("sum()", "prod()", "mean()", "max()", "min()", "amax()", "all()", "any()", "argmax()"),
+        *("norm()", "norm(0)", "norm(-1)", "var()", "var(correction=0)", "std(unbiased=False)"),
+        "sum(dtype=torch.float64)",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:var")
+def test_a_reduction_of_one_value(again, dtype):
+    for first in ("sum()", "min()"):
+        fused = fe.fuse(eval(f"lambda x: x.{first}.{again}"))
+        xs = [torch.tensor(x).to(dtype) for x in ([-3, 1], [0, 0], [2, 5])]
+        try:
+            expected = looped(fused, xs)
+        except RuntimeError:
+            if "arg" not in again:  # which PyTorch lacks for bool
+                with pytest.raises(RuntimeError):
+                    fused(xs)
+        else:
+            with natively():
+                assert_same(fused(xs), expected)
+
+
+def test_gradients_of_a_reduction_of_one_value():
+    fused = fe.fuse(lambda x: x * x.sum().max().mean().norm().prod().sum() / x.max().numel())
+    x = torch.tensor([1.0, -3.0], dtype=torch.float64, requires_grad=True)
+    assert_close(fused([x]), looped(fused, [x]))
+    assert torch.autograd.gradcheck(lambda x: fused([x]), [x])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._arguments import entry_count
 from .._graph import Graph
-from .._loop import ORIGINALS
+from .._loop import IN_ORDER
 from .._route import Outputs
 from . import _fallback, _reductions, _rehearsal, _shards, _totals
 from ._call import Call, interleave
@@ -73,7 +73,7 @@ def _run(call: Call, leads: Leads) -> Outputs:
         if len(leads) > 1:
             singles = [([p], _run(call.part([p]), [lead])) for p, lead in enumerate(leads)]
             return interleave(call, singles)
-        if graph in ORIGINALS:
+        if graph in IN_ORDER:
             return _fallback.loop(call)
     call, leads = _with_aligned(call, leads)
     leads = _within_reach(call, leads)
