@@ -14,7 +14,7 @@ from ._arguments import entry_count, select
 from ._explain import note_handover
 from ._function import apply
 from ._graph import Graph, as_returning
-from ._loop import IN_ORDER, loop, tensors_share_memory, with_scalars_read
+from ._loop import IN_ORDER, entry_of, loop, rehearse, tensors_share_memory, with_scalars_read
 from ._native import native
 from ._private_torch import in_forward_mode, in_func_transform, in_functionalize, memory_of, root_of
 from ._route import Outputs
@@ -29,6 +29,8 @@ def call(graph: Graph, forms: str, values: list[Any]) -> Outputs:
     if graph.writes:
         values = with_scalars_read(graph, forms, values)
     if reason:
+        for entry in range(entries) if graph.writes and not in_func_transform() else ():
+            rehearse(graph, entry_of(forms, values, entry), entry)
         note_handover(graph.name, entries, reason)
         return loop(graph, forms, values)
     if not graph.writes:

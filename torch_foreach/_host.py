@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from itertools import groupby, zip_longest
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -13,57 +13,17 @@ from . import _autograd, _cuda, _distributed
 from ._api import FUNCTIONS
 from ._arguments import entry_count, select
 from ._graph import Builder, Graph, load
-from ._loop import entry_of, loop, run_entry, with_scalars_read
-from ._private_torch import has_values
+from ._loop import entry_of, is_rehearsable, loop, rehearse, with_scalars_read
 from ._route import Outputs, run
 from ._table import OPS
 
 _BACKENDS = (_cuda,)
-_REHEARSED: set[tuple[Any, ...]] = set()
 _KIND_OF_TENSOR = operator.attrgetter("__class__", "device", "dtype", "layout", "ndim", "is_nested")
 
 
 class _Route(NamedTuple):
     backend: Callable[[Graph, str, list[Any], list[int]], Outputs]
     gpu: torch.device | None
-
-
-def _miniature(value: Any, shape: tuple[int, ...]) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    ones = torch.ones(shape, dtype=value.dtype, device=value.device)
-    if value.layout == torch.strided:
-        return ones
-    blocked = value.layout in (torch.sparse_bsr, torch.sparse_bsc)
-    return ones.to_sparse(layout=value.layout, blocksize=(1, 1) if blocked else None)
-
-
-def _is_rehearsable(x: Tensor) -> bool:
-    return has_values(x) and not x.is_nested and not x.is_mkldnn
-
-
-def _rehearse(graph: Graph, arguments: list[Any], entry: int) -> None:
-    """Runs the entry on tiny tensors, so that what PyTorch refuses is refused now."""
-    if not all(_is_rehearsable(x) for x in arguments if isinstance(x, Tensor)):
-        return
-    shapes = _shrunk([getattr(x, "shape", ()) for x in arguments])
-    kinds = tuple(
-        (x.dtype, x.layout, x.device, shape) if isinstance(x, Tensor) else type(x)
-        for x, shape in zip(arguments, shapes, strict=True)
-    )
-    if (graph, kinds) not in _REHEARSED:
-        run_entry(graph, list(map(_miniature, arguments, shapes)), entry)
-        _REHEARSED.add((graph, kinds))
-
-
-def _shrunk(shapes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
-    """The smallest shapes that are empty, and that broadcast, just where these do."""
-    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
-    sizes = [sorted({0, 1, *column}) for column in columns]
-    return [
-        tuple(sizes[len(shape) - 1 - dim].index(size) for dim, size in enumerate(shape))
-        for shape in shapes
-    ]
 
 
 def _firsts_alike(forms: str, values: list[Any], entries: list[int]) -> dict[int, int]:
@@ -86,7 +46,7 @@ def _telling_entries(
     telling: dict[Any, int] = {first: first for first in routes}
     looped = {first for first, route in routes.items() if route.backend is loop}
     for entry, first in firsts.items() if looped else ():
-        if first in looped and all(_is_rehearsable(xs[entry]) for xs in lists):
+        if first in looped and all(is_rehearsable(xs[entry]) for xs in lists):
             shapes = tuple([xs[entry].shape for xs in lists])
             if 0 in shapes[0] or len(set(shapes)) > 1:
                 telling.setdefault((first, shapes), entry)
@@ -109,7 +69,7 @@ def hand_over(
     }
     for entry in _telling_entries(forms, values, firsts, routes) if graph.writes else ():
         moved = _scalars_on(routes[firsts[entry]].gpu, graph, forms, values)
-        _rehearse(graph, entry_of(forms, moved, entry), entry)
+        rehearse(graph, entry_of(forms, moved, entry), entry)
 
     def run_slice(start: int, stop: int) -> Outputs:
         outputs: list[list[Tensor]] = [[] for _ in graph.returns]

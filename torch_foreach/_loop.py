@@ -1,6 +1,7 @@
 """Runs a graph entry by entry with PyTorch's own ops: the meaning that the kernels reproduce."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from ._table import OPS
 # side of each write, and an entry whose tensors share memory stores as it goes. These are those.
 IN_ORDER: set[Graph] = set()
 
+_REHEARSED: set[tuple[Any, ...]] = set()
 _STAND_INS: dict[Any, Any] = {torch.bool: True, torch.int64: 1, torch.int32: 1}
 _STAND_INS |= {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}
 
@@ -77,6 +79,10 @@ def _evaluate_node(graph: Graph, node: Node, values: list[Any]) -> Any:
         return _reference.reduction(
             node.head, *_inputs(node, values), dims=graph.dims, keepdim=keepdim
         )
+    if node.head == "sign" and graph.name.rstrip("_") != "sign":  # a trace has one op for both
+        x = values[node.inputs[0]]
+        if isinstance(x, Tensor) and x.is_complex():
+            return x.sgn()
     if node.head in OPS:
         scaled = _scaled(node, values)
         return (
@@ -226,6 +232,44 @@ def loop(
     entries = range(entry_count(forms, values)) if entries is None else entries
     rows = [run_entry(graph, entry_of(forms, values, entry), entry) for entry in entries]
     return [[row[k] for row in rows] for k in range(len(graph.returns))]
+
+
+def _miniature(value: Any, shape: tuple[int, ...]) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    ones = torch.ones(shape, dtype=value.dtype, device=value.device)
+    if value.layout == torch.strided:
+        return ones
+    blocked = value.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    return ones.to_sparse(layout=value.layout, blocksize=(1, 1) if blocked else None)
+
+
+def is_rehearsable(x: Tensor) -> bool:
+    return has_values(x) and not x.is_nested and not x.is_mkldnn
+
+
+def rehearse(graph: Graph, arguments: list[Any], entry: int) -> None:
+    """Runs the entry on tiny tensors, so that what PyTorch refuses is refused now."""
+    if not all(is_rehearsable(x) for x in arguments if isinstance(x, Tensor)):
+        return
+    shapes = _shrunk([getattr(x, "shape", ()) for x in arguments])
+    kinds = tuple(
+        (x.dtype, x.layout, x.device, shape) if isinstance(x, Tensor) else type(x)
+        for x, shape in zip(arguments, shapes, strict=True)
+    )
+    if (graph, kinds) not in _REHEARSED:
+        run_entry(graph, list(map(_miniature, arguments, shapes)), entry)
+        _REHEARSED.add((graph, kinds))
+
+
+def _shrunk(shapes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """The smallest shapes that are empty, and that broadcast, just where these do."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    sizes = [sorted({0, 1, *column}) for column in columns]
+    return [
+        tuple(sizes[len(shape) - 1 - dim].index(size) for dim, size in enumerate(shape))
+        for shape in shapes
+    ]
 
 
 def with_scalars_read(graph: Graph, forms: str, values: Sequence[Any]) -> list[Any]:

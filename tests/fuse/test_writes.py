@@ -144,12 +144,18 @@ def test_arguments_on_one_memory_see_each_write_in_order(ending, tracked):
         torch.testing.assert_close(*results, rtol=0, atol=0, msg=body)
 
 
+def test_sgn_of_a_complex_entry():
+    x = torch.tensor([3 + 4j, 0])
+    torch.testing.assert_close(fe.fuse(lambda x: x.sgn())([x])[0], x.sgn())
+
+
 def test_gradients_through_writes_to_a_handed_entry():
     function = function_of("x *= y; x *= y; return x + y")
     inputs = [torch.randn(3, dtype=torch.complex128, requires_grad=True) for _ in range(2)]
     assert torch.autograd.gradcheck(lambda x, y: fe.fuse(function)([x * 1], [y]), inputs)
 
 
+@each("tracked", [False, True])
 @each("dtype", [torch.float32, torch.complex64])
 @each(
     "body, odd",
@@ -162,8 +168,8 @@ def test_gradients_through_writes_to_a_handed_entry():
         ("x += 1; y /= 2", torch.ones(5, dtype=torch.int64)),
     ],
 )
-def test_an_error_half_way_through_an_entry_leaves_all_entries_unchanged(body, odd, dtype):
-    xs = [torch.ones(3, dtype=dtype) for _ in range(3)]
+def test_an_error_half_way_through_an_entry_changes_nothing(body, odd, dtype, tracked):
+    xs = [torch.ones(3, dtype=dtype, requires_grad=tracked) * 1 for _ in range(3)]
     ys = [torch.ones(3), torch.ones(3), odd]
     with refused((RuntimeError, IndexError), r"entry 2|\[2\]", xs, ys):
         fe.fuse(function_of(body))(xs, ys)
