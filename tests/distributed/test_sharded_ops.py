@@ -283,6 +283,64 @@ def test_a_mesh_may_be_part_of_the_job():
         assert_close(full([negated, total]), [-2 * x, 2 * x.norm()])
 
 
+@each("dtype", [torch.float32, torch.bfloat16])
+@on_every_rank
+def test_a_shards_part_is_not_rounded(dtype):
+    x = torch.tensor([1e8, 1, -1e8, 1], dtype=dtype)
+    a, ones = ([spread(y, grid()["inner"], Shard(0))] for y in (x, torch.ones_like(x)))
+    sums = fe.total_sum(a), fe.total_dot(a, ones), *fe.sum(a), *fe.dot(a, ones)
+    assert [y.item() for y in (*sums, fe.sum(a, stack=True), 4 * fe.mean(a)[0])] == [2] * 6
+    assert [y.dtype for y in sums] == [torch.float32, torch.float32, dtype, dtype]
+    assert fe.total_sum([x[:2], spread(x[2:], line(), Replicate())]).item() == 2
+
+    a = [spread(torch.tensor([2.0**24, 1, 0, 1], dtype=dtype), grid()["inner"], Shard(0))]
+    assert fe.total_norm(a, 1).item() == 2**24 + 2
+    a = [spread(torch.tensor([3e38, 3e38, -3e38, -3e38], dtype=dtype), grid()["inner"], Shard(0))]
+    assert fe.total_sum(a).item() == fe.sum(a)[0].item() == 0
+
+
+def with_gradients(meshes, values):
+    params = [torch.nn.Parameter(spread(torch.zeros(1), mesh, Replicate())) for mesh in meshes]
+    for param, mesh, value in zip(params, meshes, values, strict=True):
+        param.grad = spread(torch.tensor([value]), mesh, Replicate())
+    return params
+
+
+CLIPPERS = {
+    "max_grad_norm": (3.0, lambda ps: fe.optim.SGD(ps, lr=1, max_grad_norm=1).step()),
+    "skip_nonfinite": (math.inf, lambda ps: fe.optim.SGD(ps, lr=1, skip_nonfinite=True).step()),
+    "clip_grad_norm_": (3.0, lambda ps: fe.clip_grad_norm_(ps, 1)),
+    "compiled": (
+        3.0,
+        lambda ps: torch.compile(fe.total_norm, backend="aot_eager")([p.grad for p in ps]),
+    ),
+}
+
+
+@each("name", CLIPPERS)
+@on_every_rank
+def test_a_total_that_would_part_replicas_is_refused(name):
+    value, clip = CLIPPERS[name]
+    params = with_gradients([DeviceMesh("cpu", [0]), DeviceMesh("cpu", [0, 1])], [value, 4.0])
+    if dist.get_rank() < 2:
+        with pytest.raises(RuntimeError, match=r"meshes \[0\] and \[0, 1\]"):
+            clip(params)
+        assert (params[1].to_local().item(), params[1].grad.to_local().item()) == (0, 4)
+
+
+@on_every_rank
+def test_only_meshes_that_overlap_compare_their_totals():
+    halves = [DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2, 3])]
+    stages = [p.grad for p in with_gradients(halves, [3.0, 4.0])]
+    slices = [p.grad for p in with_gradients([grid()["inner"], line()], [3.0, 4.0])]
+    with collectives(0):
+        assert fe.total_norm(stages).item() == (3 if dist.get_rank() < 2 else 4)
+        assert fe.total_norm(slices).item() == 5
+    agreeing = [p.grad for p in with_gradients([*halves, line()], [3.0, 3.0, 4.0])]
+    with collectives(1):
+        assert fe.total_norm(agreeing).item() == 5
+
+
 @on_every_rank
 def test_totals_of_partial_huge_and_non_finite_tensors():
     x = sample((7, 5))

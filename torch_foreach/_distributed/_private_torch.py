@@ -8,6 +8,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.distributed import ProcessGroup
@@ -15,6 +16,8 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from .._private_torch import untraced
 
 # These three raise AttributeError for any other tensor.
 shard_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
@@ -41,6 +44,24 @@ def replicated(mesh: DeviceMesh, tensor: Tensor) -> DTensor:
     meta = TensorMeta(tensor.shape, tensor.stride(), tensor.dtype)
     spec = DTensorSpec(mesh, (Replicate(),) * mesh.ndim, meta)
     return _construct(tensor, spec, requires_grad=False)
+
+
+def root_of(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one is a slice of, or itself."""
+    return mesh._get_root_mesh()
+
+
+def ranks_of(mesh: DeviceMesh) -> set[int]:
+    with untraced():
+        return set(mesh.mesh.flatten().tolist())
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raises RuntimeError unless the condition holds: now, or when the traced code runs."""
+    if is_traced(condition):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise RuntimeError(message)
 
 
 def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:

@@ -1,6 +1,7 @@
 """Reductions that give one tensor for the whole list."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ._call import Call
-from ._private_torch import replicated
+from ._private_torch import ranks_of, replicated, require, root_of
 from ._reductions import merge, order_of
 from ._sharding import Sharding, exchange, shardings_of, whole
 
@@ -20,6 +21,47 @@ def _only_mesh(shardings: Sequence[Sharding]) -> DeviceMesh | None:
     return meshes.pop() if len(meshes) == 1 else None
 
 
+def _part(call: Call, head: str, order: float | None) -> tuple[Tensor, torch.dtype]:
+    """The total of these shards before it is rounded, and the dtype that it would round to."""
+    dtypes = {x.dtype for a in call.lists() for x in call.values[a]}
+    is_narrow = (
+        head != "all"
+        and any(dtype.is_floating_point for dtype in dtypes)
+        and not any(dtype.is_complex or dtype == torch.float64 for dtype in dtypes)
+    )
+    if is_narrow:
+        # One float64 entry that adds nothing widens the result, and no other entry's arithmetic.
+        neutral = math.inf if order and order < 0 else 0
+        extra = call.values[0][0].new_full((1,), neutral, dtype=torch.float64)
+        pairs = zip(call.forms, call.values, strict=True)
+        call = call._replace(values=[[*v, extra] if form == "L" else v for form, v in pairs])
+    part = call.run()[0][0].reshape(1)
+    return part, torch.float32 if is_narrow else part.dtype
+
+
+def _check_agreement(name: str, meshes: list[DeviceMesh], result: Tensor) -> None:
+    """Refuses a total that the ranks of one mesh see differently, as their replicas would diverge.
+
+    The slices of a mesh are taken to mirror each other, so they cost no collective.
+    """
+    if len({id(root_of(mesh)) for mesh in meshes}) < 2:
+        return
+    spans = {mesh: (ranks_of(mesh), ranks_of(root_of(mesh))) for mesh in meshes}
+    shared = [
+        Sharding(mesh, tuple(range(mesh.ndim)))
+        for mesh, (own, root) in spans.items()
+        if any(own & other and own != other and root != top for other, top in spans.values())
+        and not any(own < other for other, _ in spans.values())
+    ]
+    for totals in exchange([(each, result.reshape(1)) for each in shared if each.is_here]):
+        require(
+            totals.isclose(totals[0], rtol=0, atol=0, equal_nan=True).all(),
+            f"foreach.{name}: the entries are on the meshes "
+            f"{' and '.join(str(sorted(own)) for own, _ in spans.values())}, and ranks that share "
+            "one get different totals; take a total for each mesh",
+        )
+
+
 def total(call: Call, leads: list[Tensor]) -> Tensor:
     """One native total for each sharding, and one all-reduce for each mesh."""
     groups: dict[Sharding, list[int]] = {}
@@ -28,19 +70,16 @@ def total(call: Call, leads: list[Tensor]) -> Tensor:
         if sharding is not last:  # hashing a mesh is Python
             positions, last = groups.setdefault(sharding, []), sharding
         positions.append(position)
-    call = call.on_shards()
-    parts = [
-        (sharding, call.part(positions).run()[0][0].reshape(1))
-        for sharding, positions in groups.items()
-        if sharding.is_here
-    ]
-    if not parts:
+    here = [sharding for sharding in groups if sharding.is_here]
+    if not here:
         return torch.zeros(())
-    tables = exchange(parts)
-    dtype = functools.reduce(torch.promote_types, [table.dtype for table in tables])
-    joined = torch.cat([table.to(tables[0].device, dtype).flatten() for table in tables])
-    (reduction,) = call.graph.returns
-    result = merge(call.graph.nodes[reduction].head, order_of(call, reduction), joined).to(dtype)
+    call, (reduction,) = call.on_shards(), call.graph.returns
+    head, order = call.graph.nodes[reduction].head, order_of(call, reduction)
+    parts, dtypes = zip(*(_part(call.part(groups[s]), head, order) for s in here), strict=True)
+    tables = exchange(list(zip(here, parts, strict=True)))
+    joined = torch.cat([table.to(tables[0].device).flatten() for table in tables])
+    result = merge(head, order, joined).to(functools.reduce(torch.promote_types, dtypes))
+    _check_agreement(call.graph.name, [s.mesh for s in groups if s.mesh is not None], result)
     mesh = _only_mesh(list(groups))
     return result if mesh is None else replicated(mesh, result)
 
