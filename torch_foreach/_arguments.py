@@ -44,9 +44,13 @@ def _as_number(value: Any) -> Any:
     """A Python number for one of any library, or None."""
     if isinstance(value, _NUMBERS):
         return value
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        value = value.item()  # NumPy's bool and 0-d arrays are no `numbers.Number`
     if isinstance(value, numbers.Integral):
-        return int(value)
-    return float(value) if isinstance(value, numbers.Real) else None
+        return value if isinstance(value, bool) else int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return complex(value) if isinstance(value, numbers.Complex) else None
 
 
 def _checked(label: str, number: Any) -> Any:

@@ -1,6 +1,6 @@
 """Gradient clipping, with the signatures of `torch.nn.utils`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from ._api import FUNCTIONS
 from ._fuse import kernel
 
-Tensors = Tensor | Iterable[Tensor]
+Tensors = Tensor | Iterable[Tensor] | Mapping[Any, Tensor]
 
 
 def clip_factor(total_norm: Any, max_norm: Any) -> Any:
@@ -28,11 +28,20 @@ def check_bound(caller: str, name: str, bound: float) -> float:
 
 
 def _listed(tensors: Tensors) -> list[Tensor]:
+    if isinstance(tensors, (Mapping, torch.nn.ParameterDict)):
+        return list(tensors.values())
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
 def _gradients(parameters: Tensors) -> list[Tensor]:
     return [grad for parameter in _listed(parameters) if (grad := parameter.grad) is not None]
+
+
+def _stored(grad: Tensor) -> Tensor:
+    """A view of the values that a gradient holds. Those for one sparse index are added up first."""
+    if grad.layout == torch.strided:
+        return grad
+    return (grad.copy_(grad.coalesce()) if grad.is_sparse else grad).values()
 
 
 def _scale(grads: list[Tensor], max_norm: float, total_norm: Tensor) -> None:
@@ -84,8 +93,4 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     """Holds each element of each gradient within `[-clip_value, clip_value]`."""
     bound = check_bound("clip_grad_value_", "clip_value", clip_value)
     with torch.no_grad():
-        # Values for one index add up, so they must be merged before they are clipped.
-        grads = [
-            g.copy_(g.coalesce()).values() if g.is_sparse else g for g in _gradients(parameters)
-        ]
-        FUNCTIONS["clamp_"](grads, -bound, bound)
+        FUNCTIONS["clamp_"](list(map(_stored, _gradients(parameters))), -bound, bound)

@@ -48,6 +48,17 @@ def _lerp(start: Tensor, end: Any, weight: Any) -> Tensor:
     return _on_tensors(lambda *operands: torch.lerp(*_promoted(*operands)))(start, end, weight)
 
 
+def _is_sparse(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout != torch.strided and not x.is_nested
+
+
+def _isfinite(x: Tensor) -> Tensor:
+    if not _is_sparse(x):
+        return x.isfinite()
+    x = x.to_sparse().coalesce()
+    return ~(x * 0).isnan().to_dense()  # only an infinity or a NaN gives NaN
+
+
 def _logb(x: Tensor) -> Tensor:
     x = _floating(x)
     edge = torch.where(x == 0, -math.inf, x.abs())
@@ -138,6 +149,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     ),
     "clamp": _on_tensors(torch.clamp),
     "exp": lambda x, scale: torch.exp(x if scale == 1 else scale * _floating(x)),
+    "isfinite": _isfinite,
     "logb": _logb,
     "ilogb": _ilogb,
     "frexp": lambda x: torch.frexp(x).mantissa,
@@ -208,10 +220,12 @@ def in_place(name: str, target: Tensor, *rest: Any) -> bool:
 
 def reduction(name: str, x: Tensor, *rest: Any, dims: list[int] | None, keepdim: bool) -> Tensor:
     assert OPS[name].kind == REDUCTION
-    if x.layout != torch.strided and not x.is_nested:
-        # The zeros that a sparse tensor leaves out add nothing to a norm.
-        stored = x.is_sparse and name == "norm" and rest[0] >= 0 and dims is None
+    if _is_sparse(x):
+        # The zeros that a sparse tensor leaves out add nothing to these.
+        skips_zeros = name in ("sum", "any") or (name == "norm" and rest[0] >= 0)
+        stored = x.is_sparse and skips_zeros and dims is None
         x = F.pad(x.coalesce().values().flatten(), (0, 1)) if stored else x.to_dense()
+    rest = tuple([y.to_dense() if _is_sparse(y) else y for y in rest])
     rank = x.dim()
     for dim in dims or ():
         if not -max(rank, 1) <= dim < max(rank, 1):

@@ -68,6 +68,31 @@ def test_numpy_numbers_are_scalars():
     assert_same(fe.mul(xs, np.arange(3)), oracle.loop("mul", xs, [0, 1, 2]))
 
 
+NUMPY_NUMBERS = [
+    *(np.bool_(True), np.uint8(3), np.float16(0.5), np.longdouble(0.5), np.complex64(2j)),
+    *(np.array(True), np.array(3), np.array(0.1), np.array(2j)),
+]
+
+
+@pytest.mark.parametrize("value", NUMPY_NUMBERS, ids=repr)
+def test_a_numpy_number_is_the_plain_number(value):
+    xs = samples(SHAPES, torch.int32)
+    plain = {"b": bool, "u": int, "i": int, "f": float, "c": complex}[value.dtype.kind](value)
+    expected = [x * plain for x in xs]
+    assert_same(fe.mul(xs, value), expected)
+    assert_same(fe.mul(xs, [value] * 3), expected)
+    assert_same(fe.mul(xs, dict.fromkeys("abc", value)).values(), expected)
+    assert_same(fe.full([(2,)], value), [torch.full((2,), plain)])
+
+
+def test_a_0d_array_serves_any_op():
+    xs, half = samples(SHAPES), np.array(0.5)
+    assert_same(fe.add(xs, xs, alpha=half), [1.5 * x for x in xs])
+    assert_same(fe.clamp(xs, max=half), [x.clamp(max=0.5) for x in xs])
+    assert_same(fe.fuse(lambda x, *, k: x * k)(xs, k=half), [x / 2 for x in xs])
+    assert_same([fe.total_norm(xs, np.array(np.inf))], [max(x.abs().max() for x in xs)])
+
+
 def test_empty_tensors_do_not_shift_the_rest():
     xs = [torch.ones(n) for n in (70, 0, 5, 0, 0)]
     assert_same(fe.mul_(xs, 3), [torch.full_like(x, 3) for x in xs])
