@@ -1,9 +1,10 @@
 """`average`: the weighted mean of several models."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._arguments import keyed, normalise
@@ -15,6 +16,7 @@ def _is_averaged(tensor: Tensor) -> bool:
 
 
 _MODELS_IN_A_PASS = 30  # each takes two of a program's arguments
+_MODELS_WITH_GRADIENTS = 4  # and twice as many with each derivative
 
 
 @kernel
@@ -26,22 +28,38 @@ def _average(first: Any, carried: Any, *models: Any, is_last: bool, **weights: A
     return total.to(first.dtype) if is_last else total
 
 
-def average(models: Iterable[Any], weights: Sequence[float] | Tensor | None = None) -> Any:
+def _shares(names: list[Any], weights: Iterable[Any] | None) -> list[Any]:
+    """Each model's weight over the sum of all: as tensors if any weight needs a gradient."""
+    if isinstance(weights, (Mapping, torch.nn.ParameterDict)):
+        weights = normalise(
+            "average", ["models", "weights"], [True, True], [dict.fromkeys(names, 0), weights]
+        )[1][1]
+    given = [1.0] * len(names) if weights is None else list(weights)
+    if not names or len(given) != len(names):
+        raise ValueError(f"foreach.average: got {len(names)} models and {len(given)} weights")
+    numbers = [float(w.detach() if isinstance(w, Tensor) else w) for w in given]
+    total = math.fsum(numbers)
+    if total == 0 or not math.isfinite(total):
+        raise ValueError(f"foreach.average: the weights add up to {total}")
+    if not any([isinstance(w, Tensor) and w.requires_grad for w in given]):
+        return [number / total for number in numbers]
+    wide = [torch.as_tensor(w, dtype=torch.float64, device="cpu").reshape(()) for w in given]
+    stacked = torch.stack(wide)
+    return list(stacked / stacked.sum())
+
+
+def average(models: Iterable[Any], weights: Iterable[Any] | None = None) -> Any:
     """The weighted mean of several lists of tensors, or state dicts, in one pass.
 
     The weights are divided by their sum. Integer and bool entries are copied from the first model.
+    A mapping of weights goes by the keys of `models` if that is a mapping too, or else by index.
 
     >>> fe.average([{"w": torch.zeros(2)}, {"w": torch.ones(2)}], weights=[1, 3])
     {'w': tensor([0.7500, 0.7500])}
     """
-    models = list(models)
-    shares = [1.0] * len(models) if weights is None else [float(weight) for weight in weights]
-    if not models or len(shares) != len(models):
-        raise ValueError(f"foreach.average: got {len(models)} models and {len(shares)} weights")
-    total = math.fsum(shares)
-    if total == 0 or not math.isfinite(total):
-        raise ValueError(f"foreach.average: the weights add up to {total}")
-    labels = [f"models[{m}]" for m in range(len(models))]
+    by_name = dict(models) if isinstance(models, Mapping) else dict(enumerate(models))
+    models, shares = list(by_name.values()), _shares(list(by_name), weights)
+    labels = [f"models[{name!r}]" for name in by_name]
     keys, lists = normalise("average", labels, [False] * len(models), models)
     for label, tensors in zip(labels, lists, strict=True):
         if not isinstance(tensors, list) or not all([isinstance(x, Tensor) for x in tensors]):
@@ -49,7 +67,7 @@ def average(models: Iterable[Any], weights: Sequence[float] | Tensor | None = No
         if len(tensors) != len(lists[0]):
             raise RuntimeError(
                 f"foreach.average: {label} has {len(tensors)} entries, "
-                f"but models[0] has {len(lists[0])}"
+                f"but {labels[0]} has {len(lists[0])}"
             )
         for entry, (x, first) in enumerate(zip(tensors, lists[0], strict=True)):
             if x.shape != first.shape:
@@ -62,9 +80,13 @@ def average(models: Iterable[Any], weights: Sequence[float] | Tensor | None = No
         [x for x, first in zip(xs, lists[0], strict=True) if _is_averaged(first)] for xs in lists
     ]
     means = None
-    for start in range(0, len(floats), _MODELS_IN_A_PASS):
-        end = start + _MODELS_IN_A_PASS
-        factors = {f"weight{m}": share / total for m, share in enumerate(shares[start:end])}
+    has_gradients = torch.is_grad_enabled() and (
+        isinstance(shares[0], Tensor) or any([x.requires_grad for xs in floats for x in xs])
+    )
+    count = _MODELS_WITH_GRADIENTS if has_gradients else _MODELS_IN_A_PASS
+    for start in range(0, len(floats), count):
+        end = start + count
+        factors = {f"weight{m}": share for m, share in enumerate(shares[start:end])}
         means = _average(
             floats[0], means, *floats[start:end], is_last=end >= len(floats), **factors
         )
