@@ -31,14 +31,25 @@ BINARY = [case for case in ELEMENTWISE_CASES if case.op.operands >= 2]
 WIDER_THAN_PYTORCH = {"pow", "clamp_min", "clamp_max", "minimum", "maximum"}
 
 
-def check(case, *arguments, **options):
-    """The call gives what the loop gives, or is refused as the loop is."""
+def expectation(case, arguments, options):
     try:
-        expected = oracle.widened(case.name, *arguments, **case.options, **options)
+        return oracle.widened(case.name, *arguments, **case.options, **options)
     except (RuntimeError, TypeError):
         if case.name not in WIDER_THAN_PYTORCH:
-            with pytest.raises(RuntimeError, match=f"foreach.{case.name}"):
-                case(*arguments, **options)
+            return None
+    # A bool counts as 0 or 1.
+    dtypes = [y.dtype for y in oracle.loop("mul", *arguments)]
+    counts = [x.byte() if x.dtype == torch.bool else x for x in arguments[0]]
+    results = oracle.widened(case.name, counts, *arguments[1:])
+    return [y.to(dtype) for y, dtype in zip(results, dtypes, strict=True)]
+
+
+def check(case, *arguments, **options):
+    """The call gives what the loop gives, or is refused as the loop is."""
+    expected = expectation(case, arguments, options)
+    if expected is None:
+        with pytest.raises(RuntimeError, match=f"foreach.{case.name}"):
+            case(*arguments, **options)
         return None
     with natively():
         actual = case(*arguments, **options)

@@ -69,12 +69,27 @@ def outcome(function, arguments, keywords):
     return list(arguments[0] if function.__name__.endswith("_") else result)
 
 
-def assert_matches(actual, expected):
-    # PyTorch rounds scalars and intermediates to bfloat16, and we do not: see test_elementwise.py.
-    coarse = any(y.dtype == torch.bfloat16 for y in expected)
-    torch.testing.assert_close(
-        actual, expected, equal_nan=True, **({"rtol": 0.05, "atol": 0.5} if coarse else {})
+def is_same(actual, expected):
+    return all(
+        (x.dtype, x.shape) == (y.dtype, y.shape) and ((x == y) | (x.isnan() & y.isnan())).all()
+        for x, y in zip(actual, expected, strict=True)
     )
+
+
+def widened(value):
+    if isinstance(value, (list, tuple)):
+        return [widened(item) for item in value]
+    return value.float() if torch.is_tensor(value) and value.dtype == torch.bfloat16 else value
+
+
+def assert_matches(actual, expected, function, arguments, keywords):
+    # PyTorch rounds scalars and intermediates to bfloat16, and we round only the result.
+    if any(y.dtype == torch.bfloat16 for y in expected):
+        wide = outcome(function, widened(arguments), {k: widened(v) for k, v in keywords.items()})
+        expected = [exact.to(y.dtype) for exact, y in zip(wide, expected, strict=True)]
+    for x, y in zip(actual, expected, strict=True):
+        one_ulp = {"rtol": 2**-7, "atol": 1e-5} if y.dtype == torch.bfloat16 else {}
+        torch.testing.assert_close(x, y, equal_nan=True, **one_ulp)
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex")
@@ -89,7 +104,7 @@ def test_samples(info):
                     continue
                 actual = outcome(getattr(fe, name.removeprefix("_foreach_")), arguments, keywords)
                 assert not isinstance(actual, Exception), (name, dtype, actual)
-                assert_matches(actual, expected)
+                assert_matches(actual, expected, getattr(torch, name), arguments, keywords)
                 compared += 1
     assert compared
 
@@ -113,5 +128,5 @@ def test_samples_under_accelerate(info):
         expected = outcome(*case)
         if isinstance(expected, Exception):
             assert repr(actual) == repr(expected)
-        else:
-            assert_matches(actual, expected)
+        elif not is_same(actual, expected):  # as it is for a call that is left to PyTorch
+            assert_matches(actual, expected, *case)
