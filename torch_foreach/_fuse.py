@@ -214,7 +214,7 @@ def _wrap(function: Callable[..., Any], is_ours: bool) -> Any:
         if native.run_traced(variants.current(), lists, scalars, False) is NotImplemented:
             slots, values = _split(lists, scalars)
             graph, _, numbers, *_ = variants.get(slots)
-            native.plan(graph.handle, *values, *numbers)
+            native.plan(graph.handle, *normalise(*_fields(graph.text), values + numbers)[1])
 
     vars(fused).update(program=program, _run=run_given, _check=check)
     return fused

@@ -1,8 +1,10 @@
 """Every private PyTorch name that the package uses, so that a new torch breaks one file only."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -70,9 +72,28 @@ def untraced() -> Iterator[None]:
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
-def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """The dicts that hold a module's own parameters and buffers. They outlive `module.to()`."""
-    return [module._parameters, module._buffers]
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, which imports Dynamo only if something else has."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    disabled = torch._disable_dynamo(function)
+    return cast(F, call)
+
+
+# What torch.compile, activation checkpointing and FSDP1 call the module that they wrap.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold a module's own parameters, buffers and children."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
 
 
 set_grad_enabled = torch._C._set_grad_enabled  # a tenth of the cost of `with torch.no_grad()`
@@ -81,10 +102,10 @@ set_grad_enabled = torch._C._set_grad_enabled  # a tenth of the cost of `with to
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether `Optimizer`'s wrapper around `step` has anything to do: hooks, or a profiler."""
     return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
+        len(optimizer._optimizer_step_pre_hooks)  # Dynamo guards on a length, but not on a truth
+        or len(optimizer._optimizer_step_post_hooks)
+        or len(_global_optimizer_pre_hooks)
+        or len(_global_optimizer_post_hooks)
         or torch.autograd.profiler._is_profiler_enabled
     )
 

@@ -67,7 +67,8 @@ inline constexpr auto kRecipes = [] {
   const std::string_view root = "t=sqrt V; t=add t $ $", descent = "P=addcdiv P M t $";
   for (std::string_view clip : {"", "g=mul g $"}) {
     for (std::string_view decay : {"", "P=mul P $"}) {
-      for (std::string_view ema : {"", "E=lerp E P $"}) {  // Adam and AdamW
+      for (std::string_view ema :
+           {"", "t=lerp E P $; E=isfinite t; E=where E t P"}) {  // Adam and AdamW
         recipes[count++] = {clip, decay, moments, root, descent, ema};
       }
     }

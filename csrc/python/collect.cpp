@@ -1,4 +1,4 @@
-// An optimiser's loop over its parameters. It keeps no cache, so nothing can go stale.
+// The loops of an optimiser and an EMA over a model, which read it afresh in every step.
 #include <ATen/core/Tensor.h>
 
 #include "python/entry.h"
@@ -82,6 +82,10 @@ py::object collect_group(StateCursor& cursor, const py::tuple& parameters, const
                         state);
 }
 
+PyArguments items_of(PyObject* list) {
+  return PyArguments(PySequence_Fast_ITEMS(list), PyList_GET_SIZE(list));
+}
+
 }  // namespace
 
 py::object collect(PyArguments arguments) {
@@ -92,6 +96,32 @@ py::object collect(PyArguments arguments) {
   };
   const py::object lists = collect_group(cursor, as_tuple(arguments[2]), as_tuple(arguments[3]));
   return py::make_tuple(lists, cursor.position());
+}
+
+py::object hold(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 2 && PyList_Check(arguments[0]) && PyList_Check(arguments[1]));
+  const PyArguments contents = items_of(arguments[1]);
+  size_t count = 0;
+  for (PyObject* table : items_of(arguments[0])) {
+    if (!PyDict_Check(table)) return py::bool_(false);
+    PyObject* value;
+    for (Py_ssize_t position = 0; PyDict_Next(table, &position, nullptr, &value); ++count) {
+      if (count == contents.size() || value != contents[count]) return py::bool_(false);
+    }
+  }
+  return py::bool_(count == contents.size());
+}
+
+py::object can_hold(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 2 && PyList_Check(arguments[0]) && PyList_Check(arguments[1]));
+  const auto fits = [](PyObject* first, PyObject* second) {
+    const c10::TensorImpl *average = any_tensor(first), *value = any_tensor(second);
+    const c10::ScalarType own = average->dtype().toScalarType(), of = value->dtype().toScalarType();
+    const bool is_narrow = c10::isFloatingType(of) && value->itemsize() < 4;
+    return (own == (is_narrow ? c10::kFloat : of) || own == c10::kDouble) &&
+           average->sizes() == value->sizes() && average->device() == value->device();
+  };
+  return py::bool_(std::ranges::equal(items_of(arguments[0]), items_of(arguments[1]), fits));
 }
 
 }  // namespace foreach

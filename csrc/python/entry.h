@@ -47,6 +47,13 @@ py::object set_host(PyArguments arguments);
 // of the state under each key. They are None if state is missing, or a gradient sparse or complex.
 py::object collect(PyArguments arguments);
 
+// hold(dicts, objects), in collect.cpp: whether the dicts' values are these very objects.
+py::object hold(PyArguments arguments);
+
+// can_hold(averages, tensors), in collect.cpp: whether each average has its tensor's shape and
+// device, and a dtype that is wide enough.
+py::object can_hold(PyArguments arguments);
+
 inline constexpr const char* kGraphCapsule = "torch_foreach.graph";
 
 }  // namespace foreach

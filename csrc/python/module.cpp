@@ -95,6 +95,8 @@ PyMODINIT_FUNC PyInit__C() {
                                   method<program_of>("program"),
                                   method<set_host>("set_host"),
                                   method<collect>("collect"),
+                                  method<hold>("hold"),
+                                  method<can_hold>("can_hold"),
                                   method<table>("table"),
                                   method<graph>("graph"),
                                   method<record>("record"),

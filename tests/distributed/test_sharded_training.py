@@ -12,6 +12,7 @@ from support import assert_close, assert_same, each, sample
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -208,6 +209,42 @@ def test_an_fsdp_model_evaluates_with_its_averages_and_then_gets_its_own_weights
         with ema.applied():
             assert_close([model(batch)], [expected(1.5)])
         assert_close([model(batch)], [expected(2)])
+
+
+@each("compiled", [False, True])
+@on_every_rank
+def test_clipping_inside_zero_sees_every_ranks_gradients(compiled):
+    params = [nn.Parameter(torch.zeros(1)) for _ in range(2)]  # which leaves two ranks with none
+    for param, grad in zip(params, (3.0, 4.0), strict=True):
+        param.grad = torch.tensor([grad])
+    kind = functools.partial(fe.optim.SGD, grad_norm_group=dist.group.WORLD)
+    optimizer = ZeroRedundancyOptimizer(params, kind, lr=1.0, max_grad_norm=1.0)
+    if compiled and optimizer.optim.param_groups[0]["params"]:
+        optimizer.optim.step = torch.compile(optimizer.optim.step, backend="aot_eager")
+    optimizer.step()
+    assert_close(params, [torch.tensor([-0.6]), torch.tensor([-0.8])])
+    assert optimizer.optim.grad_norm == 5
+    optimizer.consolidate_state_dict()
+
+    with pytest.warns(UserWarning, match="unless grad_norm_group is set"):
+        ZeroRedundancyOptimizer(params, fe.optim.SGD, max_grad_norm=1.0)
+    ZeroRedundancyOptimizer(
+        params, fe.optim.SGD, lr=1.0, max_grad_norm=1.0, grad_norm_group=dist.group.WORLD
+    ).step()
+    assert_close(params, [torch.tensor([-1.2]), torch.tensor([-1.6])])
+
+
+@on_every_rank
+def test_clipping_spans_sharded_pipeline_stages():
+    stages = [sample((5, 3)) for _ in range(2)]
+    own = stages[grid().get_local_rank("outer")]
+    param = nn.Parameter(spread(torch.zeros(5, 3), grid()["inner"], Shard(0)))
+    param.grad = spread(own, grid()["inner"], Shard(0))
+    make = functools.partial(fe.optim.SGD, [param], lr=1.0, max_grad_norm=1.0)
+    with pytest.raises(ValueError, match="would count more than once"):
+        make(grad_norm_group=dist.group.WORLD).step()
+    make(grad_norm_group=grid().get_group("outer")).step()
+    assert_close(full([param]), [-own / torch.stack(stages).norm()])
 
 
 def state_of(model, optimizer):

@@ -1,43 +1,15 @@
 """Everything around the maths that code expects of a `torch.optim` optimiser."""
 
 import copy
-import io
 import pickle
 
 import pytest
 import torch
-from support import OPTIMIZERS, assert_close, assert_same, each, refused, sample
+from support import OPTIMIZERS, assert_close, assert_same, each, refused
 from torch._dynamo.testing import CompileCounterWithBackend
+from training_support import SHARED, network, saved, train
 
 import torch_foreach as fe
-
-SHARED = [name for name in OPTIMIZERS if hasattr(torch.optim, name)]
-
-
-def network(dtype=torch.float64):
-    torch.manual_seed(0)
-    return torch.nn.Sequential(
-        torch.nn.Conv2d(2, 3, 2), torch.nn.Flatten(), torch.nn.Linear(12, 2)
-    ).to(dtype)
-
-
-def params_of(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def train(optimizer, steps, step=None):
-    for seed in steps:
-        torch.manual_seed(seed)
-        for param in params_of(optimizer):
-            param.grad = sample(param.shape).to(param.dtype)
-        (step or optimizer.step)()
-    return [param.detach() for param in params_of(optimizer)]
-
-
-def saved(state):
-    torch.save(state, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def replace_params(model, optimizer):

@@ -242,18 +242,20 @@ def test_bfloat16_training_tracks_float32_only_with_stochastic_rounding():
         *((name, {}) for name in ("Adamax", "ASGD", "LAMB", "NAdam", "RAdam", "RMSprop")),
     ],
 )
-def test_the_hottest_steps_match_their_recipes(name, options, dtype, monkeypatch):
-    param = torch.ones(4, dtype=dtype)
-    param.grad = torch.ones_like(param)
-    optimizer = getattr(fe.optim, name)([param], lr=0.1, **options)
-    optimizer.step()
-    listings, update = [], optimizer._rule.update
+def test_a_step_is_the_float64_step_rounded_once_on_any_layout(name, options, dtype):
+    start, grad = sample((40, 50), dtype), sample((40, 50), dtype)
 
-    def listed(lists, scalars):
-        listings.append(str(update.program(*lists, **scalars)))
+    def stepped(param):
+        param.grad = grad.to(param.dtype)
+        optimizer = getattr(fe.optim, name)([param], lr=0.1, **options)
+        optimizer.step()
+        return [param, *(x for x in optimizer.state[param].values() if x.dim())]
 
-    monkeypatch.setattr(update, "_run", listed)
-    optimizer.step()
-    # LAMB's first pass reduces, and so runs on tiles.
-    others = {torch.float32: 10, torch.bfloat16: 14}[dtype] if name == "LAMB" else 0
-    assert f", {others + 1} kernel" in listings[0], listings[0]
+    with natively():
+        dense = stepped(start.clone())
+        strided = stepped(torch.empty(40, 100, dtype=dtype)[:, ::2].copy_(start))
+    (assert_close if name == "LAMB" else assert_same)(strided, dense)
+    for found, exact in zip(dense, stepped(start.double()), strict=True):
+        rounding = torch.finfo(dtype).eps / 2
+        size = exact.abs().max().item()
+        torch.testing.assert_close(found.double(), exact, rtol=rounding, atol=size * 2**-21)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._base import Group, Params
+from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, decayed, rounding_once
-from ._options import checked
+from ._options import Group, checked
 
 
 @rounding_once
@@ -40,6 +40,7 @@ class Adam(BuiltIn):
     """`torch.optim.Adam`: `param -= lr * m / (sqrt(v) + eps)`, with bias-corrected moments."""
 
     rule = adam
+    _optional_state = ("max_exp_avg_sq",)
 
     def __init__(
         self,

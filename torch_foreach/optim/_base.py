@@ -1,5 +1,7 @@
 """`FusedOptimizer`: everything about an optimiser except its rule."""
 
+import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -9,35 +11,34 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from .._api import FUNCTIONS
-from .._clip import check_bound
 from .._ema import EMA
 from .._native import native
-from .._private_torch import is_step_observed, mark_as_wrapped, set_grad_enabled, version_of
+from .._private_torch import (
+    is_step_observed,
+    mark_as_wrapped,
+    never_compiled,
+    set_grad_enabled,
+    version_of,
+)
 from .._routines.creation import empty_like
-from ._checkpoint import keeping_precision
-from ._update import Batch, Rule, describe, merged
+from . import _checkpoint
+from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
+from ._ranks import is_distributed, norm_over
+from ._update import GOLDEN, Batch, Rule, describe, merged
 
-Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 _PLAIN = frozenset((float, int, bool, type(None)))  # far quicker to rule out than `isinstance`
-_OWN_ATTRIBUTES = (
-    "max_grad_norm",
-    "skip_nonfinite",
-    "ema",
-    "rounding",
-    "seed",
-    "state_dtype",
-    "_grad_norm",
-)
+_OWN_ATTRIBUTES = (*GROUP_KEYWORDS, *OPTIMIZER_KEYWORDS, "_grad_norm")
 
 
 class FusedOptimizer(Optimizer):
     """Turns a `@fuse` rule into an optimiser whose step is one pass over memory.
 
     The rule takes `param`, `grad`, and then its state, which starts as zeros and is stored under
-    the parameters' names. Its keyword-only parameters come from the parameter group, with `beta1`
-    and `beta2` from `betas`. `step` is the parameter's own count, 1 in its first step.
+    the parameters' names. Its keyword-only parameters come from the parameter group, with `beta1`,
+    `beta2` and so on from `betas`. `step` is the parameter's own count, 1 in its first step, and
+    `first` is 1 in the step that makes its state, unless the group has a `first` of its own.
 
     >>> class SignMomentum(fe.optim.FusedOptimizer):
     ...     def __init__(self, params, lr=1e-3, beta=0.9, **common):
@@ -53,21 +54,35 @@ class FusedOptimizer(Optimizer):
     - `max_grad_norm` clips the total norm of all gradients, which is left in `grad_norm`. The
       `.grad` tensors are not changed. A non-finite norm spreads NaN as `clip_grad_norm_` would,
       unless `skip_nonfinite` is set: then that step changes nothing.
+    - `grad_norm_group` is a process group whose ranks hold other parameters of the same model.
+      The norm is then that of all their gradients.
     - `ema` is an `EMA` to update with each step.
     - `rounding="stochastic"` rounds 16-bit parameters and state without bias. `seed` is
       `torch.initial_seed()` by default, and 0 in a distributed job so that replicas stay equal.
-    - `state_dtype` is the dtype for new state, such as float32 for bfloat16 parameters.
+    - `state_dtype` is the dtype of the state, such as float32 for bfloat16 parameters.
+
+    A group may set its own `rounding`, `seed` and `state_dtype`.
     """
 
     rule: ClassVar[Any]
     # Keyword-only parameters of the rule that are state too: one value for each parameter.
     scalar_state: ClassVar[tuple[str, ...]] = ("step",)
     accepts_sparse: ClassVar[bool] = False
+    grad_norm_group: Any = None  # for pickles that lack it
     _rule: ClassVar[Rule]
+    _optional_state: ClassVar[tuple[str, ...]] = ()  # which an option may turn on later
 
     def __init_subclass__(cls) -> None:
-        if hasattr(cls, "rule"):
-            cls._rule = describe(cls.__name__, cls.rule, cls.scalar_state)
+        if not hasattr(cls, "rule"):
+            return
+        cls._rule = describe(cls.__name__, cls.rule, cls.scalar_state)
+        if "state_keys" in vars(cls) and "_optional_state" not in vars(cls):
+            cls._optional_state = cls._rule.state  # there is no telling which
+        for key in set(vars(cls).get("scalar_state", ())) - {"step", *cls._rule.keywords}:
+            warnings.warn(
+                f"foreach.{cls.__name__}: scalar_state names {key!r}, which the rule does not take",
+                stacklevel=2,
+            )
 
     def __init__(
         self,
@@ -80,24 +95,33 @@ class FusedOptimizer(Optimizer):
         rounding: str = "nearest",
         seed: int | None = None,
         state_dtype: torch.dtype | None = None,
+        grad_norm_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
-        name = type(self).__name__
+        label = f"foreach.{type(self).__name__}:"
         if not hasattr(self, "_rule"):
-            raise TypeError(f"foreach.{name}: a FusedOptimizer needs a `rule`")
-        if rounding not in ("nearest", "stochastic"):
-            raise ValueError(f"foreach.{name}: rounding cannot be {rounding!r}")
-        if max_grad_norm is not None:
-            check_bound(name, "max_grad_norm", max_grad_norm)
-        if state_dtype is not None and not state_dtype.is_floating_point:
-            raise ValueError(f"foreach.{name}: state_dtype must be a float, not {state_dtype}")
+            raise TypeError(f"{label} a FusedOptimizer needs a `rule`")
+        if ema is not None and not isinstance(ema, EMA):
+            raise TypeError(f"{label} ema must be an EMA, not {type(ema).__name__}")
         if seed is None:
-            distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-            seed = 0 if distributed else torch.initial_seed()
-        self.max_grad_norm, self.skip_nonfinite, self.ema = max_grad_norm, skip_nonfinite, ema
-        self.rounding, self.seed, self.state_dtype = rounding, seed, state_dtype
+            seed = 0 if is_distributed() else torch.initial_seed()
+        self.max_grad_norm, self.skip_nonfinite = plain(max_grad_norm), skip_nonfinite
+        self.rounding, self.seed, self.state_dtype = rounding, plain(seed), state_dtype
+        self.grad_norm_group, self._ema = grad_norm_group, ema
+        check_keywords(label, vars(self))
         # In a list, because the Dynamo of torch 2.11 cannot set an optimiser's attribute.
         self._grad_norm: list[Tensor | None] = [None]
         super().__init__(params, defaults)
+        self.ema = ema
+
+    @property
+    def ema(self) -> EMA | None:
+        return self._ema
+
+    @ema.setter
+    def ema(self, ema: EMA | None) -> None:
+        self._ema = ema
+        if ema is not None:
+            ema._attach(self)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -113,35 +137,61 @@ class FusedOptimizer(Optimizer):
         if key in self.scalar_state:
             wide = torch.get_default_dtype() == torch.float64
             return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
-        dtype = None if param.is_complex() else self.state_dtype
+        dtype = None if param.is_complex() else self._keyword(group, "state_dtype")
         if is_dynamo_compiling() or not native.are_plain(param):
             return torch.zeros_like(param, dtype=dtype)
         return empty_like([param], dtype=dtype)[0].zero_()  # ours asks for huge pages
 
     def options(self, group: Group) -> Group:
         """The rule's keyword arguments. It is asked in every step, as schedulers edit groups."""
-        options, keywords = {}, self._rule.keywords
-        for key in keywords:
+        options = {}
+        for key in self._rule.keywords:
             if key in group:
                 options[key] = group[key]
-        if "betas" in group and "beta1" in keywords:
-            options["beta1"], options["beta2"] = group["betas"]
+        if betas := group.get("betas") is not None and self._rule.betas:
+            for key, at in betas:
+                if at < len(group["betas"]):
+                    options[key] = group["betas"][at]
         return options
 
-    @mark_as_wrapped
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient. Returns what `closure` returns."""
-        # Optimizer's wrapper costs more than a small model's whole step, so it runs only when it
-        # has work to do. A subclass with its own `step` has had that wrapped already.
-        if (
-            not is_dynamo_compiling()
-            and is_step_observed(self)
-            and type(self).step is FusedOptimizer.step
-        ):
-            return _observed_step(self) if closure is None else _observed_step(self, closure)
-        return self._step(closure)
+    def _is_common(self, key: str) -> bool:
+        """Whether this key of a group means what our keyword does, and is not a subclass's own."""
+        return key not in self._rule.keywords and key not in self.defaults
+
+    def _keyword(self, group: Group, key: str) -> Any:
+        return group[key] if key in group and key not in self._rule.keywords else getattr(self, key)
+
+    def _check_group(self, label: str, group: Group) -> None:
+        """Raises if the group's options are of no use to the rule."""
+
+    @never_compiled
+    def add_param_group(self, param_group: Group) -> None:
+        label = f"foreach.{type(self).__name__}: in param_groups[{len(self.param_groups)}],"
+        if isinstance(param_group, dict):
+            own = {key: plain(x) for key, x in param_group.items() if self._is_common(key)}
+            check_keywords(label, own)
+            self._check_group(label, param_group)
+        super().add_param_group(param_group)
+        param_group.update({key: plain(x) for key, x in param_group.items() if key != "params"})
+        for complaint in self._without_effect(param_group):
+            warnings.warn(f"{label} {complaint}", stacklevel=2)
+
+    def _without_effect(self, group: Group) -> Iterable[str]:
+        for key in filter(self._is_common, OPTIMIZER_KEYWORDS):
+            if group.get(key, getattr(self, key)) != getattr(self, key):
+                yield f"{key} has no effect, as it is for all groups; pass it to the optimiser"
+        # ZeroRedundancyOptimizer copies the keywords into the groups of each rank's share.
+        if group.get("max_grad_norm") and is_distributed() and self.grad_norm_group is None:
+            yield "max_grad_norm sees only this rank's parameters, unless grad_norm_group is set"
+        if bool(group.get("differentiable")) != bool(self.defaults.get("differentiable")):
+            yield "differentiable has no effect, as it is for all groups; pass it to the optimiser"
+        for key in set(self.scalar_state) & set(self._rule.keywords) & set(group):
+            yield f"{key} has no effect, as the rule's `{key}` is state; give it another name"
+        if self._keyword(group, "state_dtype") and any(x.is_complex() for x in group["params"]):
+            yield "state_dtype has no effect on complex parameters"
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient. Returns what `closure` returns."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -164,26 +214,40 @@ class FusedOptimizer(Optimizer):
                     del self.state[param]
         return loss
 
+    @mark_as_wrapped
+    @functools.wraps(_step, assigned=("__doc__",))
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        # Optimizer's wrapper costs more than a small model's whole step, so it runs only when it
+        # has work to do. A subclass with its own `step` has had that wrapped already.
+        if is_step_observed(self) and type(self).step is FusedOptimizer.step:
+            return _observed_step(self, *args, **kwargs)
+        return self._step(*args, **kwargs)
+
     def _update(self, added: list[Any]) -> bool:
-        compiling = is_dynamo_compiling()
-        batches, offset, found, cursor = [], 0, None, 0
+        compiling, ema = is_dynamo_compiling(), self._ema
+        batches, stochastic, offset, found, cursor = [], [], 0, None, 0
         for group in self.param_groups:
             keys = self.state_keys(group)
             if not compiling:
                 found, cursor = native.collect(self.state, cursor, group["params"], keys)
-            lists, options = self._batch(group, keys, found, offset, added)
+            lists, options = self._batch(group, keys, found, added)
+            if self._keyword(group, "rounding") == "stochastic":
+                stochastic.append((group, self._add_rounding(group, offset, lists, options)))
             offset += len(group["params"])
             if lists[0]:  # some parameter has a gradient
                 batches.append((lists, options))
 
-        if (self.max_grad_norm is not None or self.skip_nonfinite) and not self._clip(batches):
-            return False
-        if self.ema is not None:
-            shares, averages, values = self.ema._divide([lists[0] for lists, _ in batches])
+        is_trial = (ema is not None or stochastic) and not compiling and self._is_trial(batches)
+        if ema is not None and not is_trial:
+            shares, rest = ema._divide(self, [lists[0] for lists, _ in batches])
             batches = [
-                ((*lists[:2], share, *lists[3:]), options | {"ema.decay": self.ema.decay})
+                ((*lists[:2], share, *lists[3:]), options | {"ema.decay": ema._decay})
                 for (lists, options), share in zip(batches, shares, strict=True)
             ]
+        norm = self._clip(batches)
+        if norm is not None and self.skip_nonfinite and not norm.isfinite():
+            self._grad_norm[0] = norm
+            return False
 
         update: Any = self._rule.update
         if len(batches) > 1 and not compiling:
@@ -195,24 +259,43 @@ class FusedOptimizer(Optimizer):
                 update(*lists, **options)
             else:
                 update._run(lists, options)
-        if self.ema is not None:
-            with torch.no_grad():
-                self.ema._update(averages, values)
-        for group in self.param_groups if self.rounding == "stochastic" else ():
-            group["rounding_step"] = group.get("rounding_step", 0) + 1
+        if norm is not None:
+            self._grad_norm[0] = norm
+        if ema is not None and not is_trial:
+            set_grad_enabled(False)
+            rest.run(ema._decay)
+        # In the group, they travel through any optimiser's state dict. A trial makes the template
+        # that a checkpoint is loaded into, and PyTorch's checkpoints have no such keys.
+        for group, seed in stochastic if not (is_trial and self._has_twin()) else ():
+            group["rounding_seed"] = seed
+            group["rounding_step"] = group.get("rounding_step", 0) + (not is_trial)
         return True
 
-    def _clip(self, batches: list[Batch]) -> bool:
-        """Takes the gradients' norm, and hands it to the batches. Returns whether to step."""
-        norm = FUNCTIONS["total_norm"]([grad for lists, _ in batches for grad in lists[1]])
-        self._grad_norm[0] = norm
+    def _is_trial(self, batches: list[Batch]) -> bool:
+        """`torch.distributed.checkpoint` has state made by a step with no rate and no gradient."""
+        for group in self.param_groups:
+            lr = group.get("lr")
+            if (isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0:
+                return False
+        return bool(batches) and not FUNCTIONS["total_norm"](_gradients(batches))
+
+    def _has_twin(self) -> bool:
+        ours = (kind for kind in type(self).__mro__ if kind.__module__ == __package__)
+        return hasattr(torch.optim, next(ours).__name__)
+
+    def _clip(self, batches: list[Batch]) -> Tensor | None:
+        """Takes the gradients' norm if it is wanted, and hands it to the batches."""
+        if self.max_grad_norm is None and not self.skip_nonfinite and self.grad_norm_group is None:
+            return None
+        norm = FUNCTIONS["total_norm"](_gradients(batches))
+        if self.grad_norm_group is not None:
+            params = [param for group in self.param_groups for param in group["params"][:1]]
+            norm = norm_over(self.grad_norm_group, norm, params[0].device if params else None)
         for _, options in batches if self.max_grad_norm is not None else ():
             options["clip.norm"], options["clip.bound"] = norm, self.max_grad_norm
-        return not (self.skip_nonfinite and not norm.isfinite())
+        return norm
 
-    def _batch(
-        self, group: Group, keys: tuple[str, ...], found: Any, offset: int, added: list[Any]
-    ) -> Batch:
+    def _batch(self, group: Group, keys: tuple[str, ...], found: Any, added: list[Any]) -> Batch:
         """The arguments of the update for one group."""
         rule, options = self._rule, self.options(group)
         first: Any = 0
@@ -220,30 +303,35 @@ class FusedOptimizer(Optimizer):
             found, first = self._collect(group, keys, added)
         params, grads, state = found
         for key, value in options.items():
-            if type(value) not in _PLAIN and isinstance(value, Tensor) and value.dim():
-                options[key] = value.reshape(())
+            if type(value) not in _PLAIN:
+                is_vector = isinstance(value, Tensor) and value.dim()
+                options[key] = value.reshape(()) if is_vector else plain(value)
         tensors = [params, grads, None]
         for key in rule.tensors:
             tensors.append(state.pop(key, None))
         options.update(state)
-        if "first" in rule.keywords:
+        if "first" in rule.keywords and "first" not in options:
             options["first"] = first
-        if group.get("maximize"):
+        if group.get("maximize") and "maximize" not in rule.keywords:
             options["grad.negated"] = True
-        if self.rounding == "stochastic":
-            # In the group, they travel through any optimiser's state dict.
-            seed = group.setdefault("rounding_seed", self.seed * 0x9E3779B97F4A7C15 % 2**62)
-            indices = list(range(len(params)))
-            if len(params) < len(group["params"]):
-                indices = [i for i, param in enumerate(group["params"]) if param.grad is not None]
-            options.update(
-                {
-                    "rounding.key": seed + offset * 64,
-                    "rounding.count": group.get("rounding_step", 0),
-                    "rounding.entry": indices,
-                }
-            )
         return tuple(tensors), options
+
+    def _add_rounding(self, group: Group, offset: int, lists: Any, options: Group) -> int:
+        """Gives a batch the keys to its random bits. Returns the group's seed."""
+        seed: int = group["rounding_seed"] if "rounding_seed" in group else self._seed_for(group)
+        entries = list(range(len(lists[0])))
+        if len(entries) < len(group["params"]):
+            entries = [i for i, param in enumerate(group["params"]) if param.grad is not None]
+        options["rounding.key"], options["rounding.entry"] = seed + offset * 64, entries
+        options["rounding.count"] = group.get("rounding_step", 0)
+        return seed
+
+    def _seed_for(self, group: Group) -> int:
+        """A group that is added to a resumed run takes the seed that the run was saved with."""
+        if group.get("seed") is not None and "seed" not in self._rule.keywords:
+            return group["seed"] * GOLDEN % 2**62
+        others = [g for g in self.param_groups if "rounding_seed" in g and g.get("seed") is None]
+        return others[0]["rounding_seed"] if others else self.seed * GOLDEN % 2**62
 
     def _collect(self, group: Group, keys: tuple[str, ...], added: list[Any]) -> tuple[Any, Any]:
         """`native.collect` for rare cases: new or old-style state, complex or sparse tensors."""
@@ -261,6 +349,12 @@ class FusedOptimizer(Optimizer):
                 grad = grad.to_dense()
             state = self.state[param] if keys else {}
             missing = [key for key in keys if state.get(key) is None]
+            lost = [key for key in missing if key not in self._optional_state]
+            if lost and len(missing) < len(keys):
+                raise RuntimeError(
+                    f"foreach.{type(self).__name__}: the state of params[{index}] lacks "
+                    f"{lost[0]!r}; to start it afresh, clear all of it"
+                )
             for key in keys:
                 if key in missing:
                     entry = param, key, version_of(param)
@@ -274,18 +368,29 @@ class FusedOptimizer(Optimizer):
         params, grads, *columns = [[row[k] for row in rows] for k in range(2 + len(keys))]
         return (params, grads, dict(zip(keys, columns, strict=True))), first
 
+    @never_compiled
+    def state_dict(self) -> dict[str, Any]:
+        # As hooks, these two work next to PyTorch's own code, inside any hooks of the user's.
+        with self.register_state_dict_post_hook(_checkpoint.for_saving, prepend=True):  # type: ignore[arg-type]
+            return super().state_dict()
+
+    @never_compiled
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        with keeping_precision(self):
+        """Checks the whole state dict before it changes anything."""
+        with self.register_load_state_dict_pre_hook(_checkpoint.for_loading):  # type: ignore[arg-type]
             super().load_state_dict(dict(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in _OWN_ATTRIBUTES}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for group in self.param_groups:  # another optimiser's groups may lack some of our options
-            for key, value in self.defaults.items():
-                group.setdefault(key, value)
+        super().__setstate__({key: value for key, value in state.items() if key != "ema"})
+        if "ema" in state:
+            self.ema = state["ema"]
+
+
+def _gradients(batches: list[Batch]) -> list[Tensor]:
+    return [grad for lists, _ in batches for grad in lists[1]]
 
 
 _observed_step = Optimizer.profile_hook_step(FusedOptimizer._step)

@@ -1,38 +1,126 @@
-"""Undoes the precision that `Optimizer.load_state_dict` takes from state."""
+"""State dicts: what goes into one, and the checks and conversions before one is loaded."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
 
-@contextmanager
-def keeping_precision(optimizer: Any) -> Iterator[None]:
-    """PyTorch's loader casts state to its parameter's dtype. That would turn float32 moments of a
-    bfloat16 parameter, and scalars such as NAdam's `mu_product`, into bfloat16.
+if TYPE_CHECKING:
+    from ._base import FusedOptimizer
 
-    As hooks, this sees what the user's pre-hooks made, and is done before their post-hooks run.
-    """
-    loaded: dict[str, Any] = {}
 
-    def restore(_: Any) -> None:
-        for group, saved_group in zip(optimizer.param_groups, loaded["param_groups"], strict=True):
-            for param, index in zip(group["params"], saved_group["params"], strict=True):
-                for key, saved in loaded["state"].get(index, {}).items():
-                    if not isinstance(saved, Tensor) or not saved.is_floating_point():
-                        continue
-                    if key in optimizer.scalar_state:
-                        dtype = saved.dtype if saved.itemsize >= 4 else torch.float32
-                        optimizer.state[param][key] = saved.to("cpu", dtype, copy=True)
-                    elif (
-                        param.itemsize < saved.itemsize == 4 or saved.dtype == optimizer.state_dtype
-                    ):
-                        optimizer.state[param][key] = saved.to(param.device)
+def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> None:
+    """Makes it whole, and such that `torch.load` takes it with `weights_only=True`."""
+    state = state_dict["state"]
+    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+        saved.update({key: plain(value) for key, value in saved.items()})
+        for key in filter(optimizer._is_common, OPTIMIZER_KEYWORDS):
+            if not isinstance(saved.get(key), (int, float, type(None))):
+                del saved[key]
+        # An option may have been turned on since a parameter's last step.
+        keys = optimizer.state_keys(group)
+        for param, index in zip(group["params"], saved["params"], strict=True):
+            own = state.get(index, {})
+            if any(value is not None for value in own.values()):
+                late = [key for key in keys if key in optimizer._optional_state and key not in own]
+                if late:
+                    state[index] = own | {k: optimizer.initial_state(k, param, group) for k in late}
 
-    with (
-        optimizer.register_load_state_dict_pre_hook(lambda _, state: loaded.update(state)),
-        optimizer.register_load_state_dict_post_hook(restore, prepend=True),
-    ):
-        yield
+
+def for_loading(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> dict[str, Any]:
+    """The same with its state keyed by the parameters themselves, which PyTorch's loader takes as
+    it is. It would otherwise cast every tensor, counts too, to its parameter's dtype."""
+    where = f"foreach.{type(optimizer).__name__}: in the state dict,"
+    state, groups = state_dict.get("state"), state_dict.get("param_groups")
+    if not isinstance(state, Mapping) or not isinstance(groups, (list, tuple)):
+        raise ValueError(f"{where} 'state' must be a dict and 'param_groups' a list")
+    sizes = [len(g["params"]) if isinstance(g, Mapping) and "params" in g else None for g in groups]
+    if sizes != (own := [len(group["params"]) for group in optimizer.param_groups]):
+        raise ValueError(
+            f"{where} the parameter groups have sizes {sizes}, and the optimiser's have {own}"
+        )
+    indices = {index for group in groups for index in group["params"]}
+    loaded = {key: value for key, value in state.items() if key not in indices}
+    for key in loaded:
+        if type(key) is int:
+            raise ValueError(f"{where} there is state for parameter {key}, which is in no group")
+
+    loaded_groups = []
+    for at, (group, saved) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
+        saved = _group(optimizer, f"{where} param_groups[{at}]", group, saved)
+        names = group.get("param_names") or saved["params"]
+        for param, index, name in zip(group["params"], saved["params"], names, strict=True):
+            if index in state:
+                label, now = f"{where} parameter {name!r}", saved | {"params": group["params"]}
+                loaded[param] = _state(optimizer, label, param, now, state[index])
+        if optimizer._keyword(saved, "rounding") == "stochastic" and "rounding_step" not in saved:
+            steps = [loaded.get(param, {}).get("step") for param in group["params"]]
+            if steps := [int(step) for step in steps if step is not None]:
+                saved["rounding_step"] = max(steps)
+        loaded_groups.append(saved)
+    return state_dict | {"state": loaded, "param_groups": loaded_groups}
+
+
+def _group(optimizer: "FusedOptimizer", label: str, group: Group, saved: Group) -> Group:
+    """Another optimiser's group may lack some of our options, which then stay as they are."""
+    kept = {key: group[key] for key in GROUP_KEYWORDS if key in group}
+    saved = optimizer.defaults | kept | {key: plain(value) for key, value in saved.items()}
+    check_keywords(label, {key: saved[key] for key in saved if optimizer._is_common(key)})
+    optimizer._check_group(label, saved)
+    return saved
+
+
+def _state(
+    optimizer: "FusedOptimizer", label: str, param: Tensor, group: Group, saved: Any
+) -> dict[str, Any]:
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{label} has {saved!r} in place of a dict of state")
+    state = {key: x.to(param.device) if isinstance(x, Tensor) else x for key, x in saved.items()}
+    if all(value is None for value in saved.values()):  # it has not stepped yet
+        return state
+    needed = optimizer.state_keys(group)
+    for key in dict.fromkeys((*needed, *optimizer._rule.state)):
+        if saved.get(key) is not None:
+            with torch.random.fork_rng(devices=[]), torch.no_grad():
+                model = optimizer.initial_state(key, param, group)
+            convert = _scalar if key in optimizer.scalar_state else _tensor
+            state[key] = convert(f"{label} has {key!r}", plain(saved[key]), model)
+            # Without a `state_dtype`, float32 state of a 16-bit parameter keeps its precision.
+            if convert is _tensor and optimizer._keyword(group, "state_dtype") is None:
+                is_narrow = model.dtype == param.dtype and param.itemsize < 4
+                if is_narrow and saved[key].dtype == torch.float32:
+                    state[key] = saved[key].to(model.device)
+        elif key in needed:
+            found = ", ".join(repr(key) for key, value in saved.items() if value is not None)
+            raise ValueError(f"{label} lacks {key!r}; it has {found}")
+    if "step" in needed and not 0 <= (step := state["step"].item()) < math.inf:
+        raise ValueError(f"{label} has 'step' of {step}, which is not a count")
+    return state
+
+
+def _scalar(label: str, saved: Any, model: Tensor) -> Tensor:
+    if isinstance(saved, (int, float)):
+        return torch.full_like(model, saved)
+    if isinstance(saved, Tensor) and saved.numel() == 1:
+        saved = saved.reshape(model.shape)
+        if saved.dtype == torch.float64 and model.is_floating_point():
+            model = model.double()
+    return _tensor(label, saved, model).clone()
+
+
+def _tensor(label: str, saved: Any, model: Tensor) -> Tensor:
+    """In the dtype and on the device that `initial_state` chose."""
+    if not isinstance(saved, Tensor):
+        raise ValueError(f"{label} of {saved!r}, which is not a tensor")
+    if saved.shape != model.shape:
+        raise ValueError(f"{label} of shape {tuple(saved.shape)}, not {tuple(model.shape)}")
+    if saved.is_complex() != model.is_complex() or (saved.is_meta and not model.is_meta):
+        raise ValueError(f"{label} of {saved.dtype} on {saved.device}, not {model.dtype}")
+    saved = saved.to(model.device, model.dtype)
+    if saved.layout != model.layout:  # PyTorch's SGD keeps the momentum of sparse gradients sparse
+        return saved.to_dense()
+    return saved.clone() if saved.is_inference() or 0 in saved.stride() else saved

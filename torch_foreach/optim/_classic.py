@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._fuse import fuse
-from ._base import Group, Params
+from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, decayed, is_off, rounding_once
-from ._options import checked
+from ._options import Group, checked
 
 
 @rounding_once
@@ -247,6 +247,7 @@ class RMSprop(BuiltIn):
     """`torch.optim.RMSprop`: divides the gradient by a running root mean square."""
 
     rule = rmsprop
+    _optional_state = ("momentum_buffer", "grad_avg")
 
     def __init__(
         self,

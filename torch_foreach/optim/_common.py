@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._fuse import Fused, fuse
 from .._symbol import Symbol
-from ._base import FusedOptimizer, Group
+from ._base import FusedOptimizer
+from ._options import Group, check_numbers
 
 Scalar = float | Tensor
 Counter = Any  # scalar state: a 0-d tensor, which PyTorch also takes where it asks for a number
@@ -21,7 +22,7 @@ def rounding_once(function: Callable[..., None]) -> Fused:
     def rule(*tensors: Any, **options: Any) -> None:
         if not isinstance(tensors[0], Symbol):
             return function(*tensors, **options)
-        copies = [x if x is None else x.emit("widen", x) for x in tensors]
+        copies: list[Any] = [x if x is None else x.emit("widen", x) for x in tensors]
         function(*copies, **options)
         for x, copy in zip(tensors, copies, strict=True):
             if x is not None and copy.written is not None:
@@ -36,6 +37,9 @@ def is_off(value: Scalar) -> bool:
 
 
 class BuiltIn(FusedOptimizer):
+    def _check_group(self, label: str, group: Group) -> None:
+        check_numbers(label, self.defaults, group)
+
     def options(self, group: Group) -> Group:
         options = super().options(group)
         if "weight_decay" in options and is_off(options["weight_decay"]):

@@ -1,8 +1,23 @@
-"""Checks a constructor's arguments, which have the same bounds in every optimiser."""
+"""Checks options: the keywords that all optimisers share, and the built-in ones' arguments."""
 
+import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
+
+Group = dict[str, Any]
+
+GROUP_KEYWORDS = ("rounding", "state_dtype", "seed")  # which a group may set for itself
+OPTIMIZER_KEYWORDS = ("max_grad_norm", "skip_nonfinite", "ema", "grad_norm_group")
+_VALID: dict[str, tuple[str, Any]] = {
+    "rounding": ("be 'nearest' or 'stochastic'", lambda x: x in ("nearest", "stochastic")),
+    "state_dtype": ("be a float dtype", lambda x: x is None or getattr(x, "is_floating_point", 0)),
+    "seed": ("be an int", lambda x: x is None or isinstance(x, int)),
+    "rounding_seed": ("be an int", lambda x: isinstance(x, int) and 0 <= x < 2**62),
+    "rounding_step": ("be a count", lambda x: isinstance(x, int) and x >= 0),
+    "max_grad_norm": ("not be negative or NaN", lambda x: x is None or x >= 0),
+}
 
 _NOT_NEGATIVE = (
     *("lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay", "momentum_decay"),
@@ -12,11 +27,43 @@ _NOT_NEGATIVE = (
 _WORDS = {"lr": "learning rate", "eps": "epsilon value"}
 
 
+def plain(value: Any) -> Any:
+    """With Python's numbers in place of NumPy's, which configurations and schedules often give."""
+    if type(value) in (tuple, list):
+        return type(value)(map(plain, value))
+    return value.tolist() if type(value).__module__ == "numpy" else value
+
+
+def check_keywords(label: str, keywords: Group) -> None:
+    for key, (wanted, holds) in _VALID.items():
+        if key in keywords and not holds(keywords[key]):
+            raise ValueError(f"{label} {key} must {wanted}, and is {keywords[key]!r}")
+
+
+def check_numbers(label: str, defaults: Group, group: Group) -> None:
+    """Where the default is a number, or a pair of them, the group's option must be too."""
+
+    def is_number(x: Any) -> bool:
+        return x.numel() == 1 if isinstance(x, Tensor) else isinstance(x, (int, float)) and x == x
+
+    for key, default in defaults.items():
+        value = plain(group.get(key, default))
+        if isinstance(default, (tuple, list)):
+            if not isinstance(value, (tuple, list)) or [*map(is_number, value)] != [True, True]:
+                raise ValueError(f"{label} {key} must be a pair of numbers, and is {value!r}")
+        elif type(default) is not bool and is_number(default) and not is_number(value):
+            raise ValueError(f"{label} {key} must be a number, and is {value!r}")
+
+
 def checked(arguments: dict[str, Any]) -> dict[str, Any]:
     """A group's defaults, from the `locals()` of a constructor."""
     name = type(arguments["self"]).__name__
     skipped = ("self", "params", "common", "__class__")
-    defaults = {key: value for key, value in arguments.items() if key not in skipped}
+    defaults = {key: plain(value) for key, value in arguments.items() if key not in skipped}
+    # torch.distributed.checkpoint wants every key of ours to be in a checkpoint of PyTorch's.
+    if theirs := getattr(torch.optim, arguments["__class__"].__name__, None):
+        for key in {"fused", "capturable"} - set(inspect.signature(theirs).parameters):
+            del defaults[key]
 
     def require(holds: Any, complaint: str) -> None:
         if not holds:

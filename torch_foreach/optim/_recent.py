@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._api import FUNCTIONS
-from ._base import Group, Params
+from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, decayed, rounding_once
-from ._options import checked
+from ._options import Group, checked
 
 
 @rounding_once

@@ -3,6 +3,7 @@
 import dis
 import inspect
 import itertools
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 from .._clip import clip_factor
 from .._ema import moved_towards
 from .._fuse import VARIANT_TYPES, Fused, kernel
-from .._symbol import FuseError, Symbol
+from .._symbol import FuseError
 
 GOLDEN = 0x9E3779B97F4A7C15  # spreads small integers over all the bits of a key
 _SELECTING = frozenset(VARIANT_TYPES)
@@ -25,6 +26,7 @@ class Rule(NamedTuple):
     tensors: tuple[str, ...]  # its state of the parameter's shape
     keywords: tuple[str, ...]
     state: tuple[str, ...]  # all of its state
+    betas: tuple[tuple[str, int], ...]  # its keywords that come from `betas`, and from where
 
 
 # The lists and scalars for one call of `Rule.update`. Its first lists are `param`, `grad`, `ema`.
@@ -61,7 +63,7 @@ def _joined(parts: list[Batch]) -> Batch:
     return tuple(map(join, zip(*all_lists, strict=True))), options
 
 
-def _rounding_keys(key: Symbol, count: Symbol, entry: Symbol) -> Iterator[int]:
+def _rounding_keys(key: Any, count: Any, entry: Any) -> Iterator[int]:
     """A key for each rounding in the rule, which no other entry or step has."""
     for n in itertools.count():
         yield (key + (count << 36) + entry * 64 + (n % 64 + n // 64 * GOLDEN) % 2**62).node
@@ -128,7 +130,8 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
     # With names for the state lists, errors can use them.
     own = list(inspect.signature(update).parameters.values())
     names = ["param", "grad", "ema", *positional[2:]]
-    names = [key + "_" * (key in names[at + 1 :]) for at, key in enumerate(names)]
+    names = [key + "_" * (key in (*names[at + 1 :], *keywords)) for at, key in enumerate(names)]
     named = [own[0].replace(name=key) for key in names]
     update.__signature__ = inspect.Signature([*named, own[-1].replace(name="_")])  # type: ignore[attr-defined]
-    return Rule(kernel(update), tuple(positional[2:]), keywords, (*scalars, *positional[2:]))
+    betas = tuple((key, int(key[4:]) - 1) for key in keywords if re.fullmatch("beta[1-9]", key))
+    return Rule(kernel(update), tuple(positional[2:]), keywords, (*scalars, *positional[2:]), betas)
