@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -57,9 +58,11 @@ REDUCTION_CASES = [Case(op, {}) for op in PUBLIC if op.kind == REDUCTION]
 
 
 def each(name, values):
-    return pytest.mark.parametrize(
-        name, values, ids=lambda v: getattr(v, "__name__", str(v)).removeprefix("torch.")
-    )
+    def label(value):
+        text = getattr(value, "__name__", str(value)).removeprefix("torch.")
+        return re.sub(r" at 0x\w+", "", text)  # an address would differ from run to run
+
+    return pytest.mark.parametrize(name, values, ids=label)
 
 
 def usual_dtype(case):

@@ -62,7 +62,7 @@ class Symbol:
 
     __slots__ = (
         *("builder", "is_number", "is_stored", "is_augmented"),
-        *("stale", "written", "_node", "_twins"),
+        *("stale", "written", "_node", "_unread", "_twins"),
     )
 
     def __init__(
@@ -74,6 +74,7 @@ class Symbol:
         self.stale = False
         self.written: int | None = None  # the node to store, once it has been written
         self._node = node
+        self._unread: int | None = None
         # `x.float()` is x itself for some dtypes and a copy for others. After a write to one such
         # twin the others have no one value, so they are stale until they are overwritten.
         self._twins = [self]
@@ -82,7 +83,12 @@ class Symbol:
     def node(self) -> int:
         if self.stale:
             refuse("a read that may or may not see an in-place write, as .to() may or may not copy")
+        self._unread = None
         return self._node
+
+    def continued(self) -> "Symbol":
+        """What an in-place op starts from: the last write unrounded, if nothing has read it."""
+        return self if self._unread is None or self.stale else Symbol(self.builder, self._unread)
 
     def peek(self) -> int:
         """The node, for its dtype or shape alone."""
@@ -111,7 +117,7 @@ class Symbol:
     def overwrite(self, value: "Symbol") -> "Symbol":
         node = self.written = self.builder.add("assign", value.node, self._node)
         if self.is_stored:
-            node = self._rounded(node, self._node)
+            self._unread, node = node, self._rounded(node, self._node)
             if self.builder.rounding_keys:  # a store by itself would round to nearest
                 self.written = node
             if isinstance(self.builder, Recorder):
@@ -271,6 +277,9 @@ def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
     target = kwargs.pop("out", None)
     if kwargs.pop("inplace", False) or name.endswith("_"):
         target = args[0]
+        is_operand = any(x is target for x in (*args[1:], *kwargs.values()))
+        if isinstance(target, Symbol) and not is_operand and name != "copy_":
+            args = (target.continued(), *args[1:])
     if target is not None and not isinstance(target, Symbol):
         refuse("a write to a tensor that was captured or created; pass it as an argument")
     try:

@@ -107,7 +107,8 @@ def test_kahan_summation_reads_back_what_was_stored(dtype):
 @each(
     "body, expected",
     [
-        ("x += y; x += y; x += y", 1),
+        ("x += y; x += y; x += y", 1 + 2**-7),
+        ("x += y; x.abs(); x += y; x.abs(); x += y", 1),
         ("x.copy_(x + y + y + y)", 1 + 2**-7),
         ("t = x.clone(); t += y; t += y; t += y; x.copy_(t)", 1 + 2**-7),
         ("x.copy_((x + y).to(x.dtype) + y)", 1),
