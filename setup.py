@@ -87,7 +87,7 @@ def extensions() -> list[Extension]:
 def joined(sources: list[str], scratch: Path) -> list[str]:
     """Compiles each of these folders as one file, as PyTorch's headers take most of their time."""
     scratch.mkdir(parents=True, exist_ok=True)
-    for folder in ("dispatch", "lists", "python"):
+    for folder in ("dispatch", "routines", "python"):
         parts = [source for source in sources if Path(source).parent.name == folder]
         if parts:
             unit = scratch / f"{folder}.cpp"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from torch_foreach._native import native
+from torch_foreach._core.native import native
 
 from . import report
 from .harness import HERE, Result, keep_freed_memory

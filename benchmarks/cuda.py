@@ -98,7 +98,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         print("skipped: there is no CUDA device")
         return
-    if failure := subprocess.call([sys.executable, "-m", "pytest", HERE.parent / "tests" / "cuda"]):
+    if failure := subprocess.call(
+        [sys.executable, "-m", "pytest", HERE.parent / "tests/backends/cuda"]
+    ):
         sys.exit(failure)
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")

@@ -8,7 +8,7 @@ import torch
 
 import torch_foreach as fe
 from torch_foreach import _reference
-from torch_foreach._table import COMPOSED, ELEMENTWISE, FLOATS, PUBLIC, Op
+from torch_foreach._core.table import COMPOSED, ELEMENTWISE, FLOATS, PUBLIC, Op
 
 from .harness import OURS, Contenders, Result, interleaved, tensors
 

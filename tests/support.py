@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import torch_foreach as fe
-from torch_foreach._table import ELEMENTWISE, FLOATS, PUBLIC, REDUCTION, Op
+from torch_foreach._core.table import ELEMENTWISE, FLOATS, PUBLIC, REDUCTION, Op
 
 FLOAT_TYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 INTEGER_TYPES = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]

@@ -16,7 +16,7 @@ import torch
 from support import each, output_of
 
 import torch_foreach as fe
-from torch_foreach._native import native
+from torch_foreach._core.native import native
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = Path(fe.__file__).parent

@@ -4,8 +4,7 @@ import inspect
 from pathlib import Path
 
 import torch_foreach as fe
-from torch_foreach._describe import accuracy_text, aliases, function_name, parameters
-from torch_foreach._table import (
+from torch_foreach._core.table import (
     BOOLS,
     COMPOSED,
     FLOATS,
@@ -19,6 +18,7 @@ from torch_foreach._table import (
     REDUCTION,
     Op,
 )
+from torch_foreach._ops.describe import accuracy_text, aliases, function_name, parameters
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -119,7 +119,7 @@ def signatures(op: Op, variant: int) -> list[str]:
 
 def stub() -> str:
     generated = {function_name(op, v) for op in PUBLIC for v in (FUNCTIONAL, IN_PLACE)}
-    homes = {"optim": "", "cuda": "", "EMA": "_ema", "FuseError": "_symbol"}
+    homes = {"optim": "", "cuda": "", "EMA": "optim._ema", "FuseError": "_tracing.symbol"}
     imports = sorted(
         f"from .{homes[name] if name in homes else getattr(fe, name).__module__.partition('.')[2]} "
         f"import {name} as {name}"

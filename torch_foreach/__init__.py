@@ -1,20 +1,30 @@
 """Maths over a whole list of tensors, in one parallel pass, at the speed of memory."""
 
-from . import _host, cuda, optim
-from ._accelerate import accelerate
-from ._api import FUNCTIONS as _FUNCTIONS
-from ._average import average
-from ._cast import cast
-from ._clip import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
-from ._ema import EMA
-from ._explain import explain
-from ._fuse import fuse
-from ._native import native as _native
-from ._random import dropout, dropout_, normal_, uniform_
-from ._routines.creation import empty_like, eye, full, full_like, ones, ones_like, zeros, zeros_like
-from ._routines.movement import flatten, flip, pad, take, unflatten
-from ._routines.rows import mm, rms_norm, softmax
-from ._symbol import FuseError
+from . import cuda, optim
+from ._backends import host as _host
+from ._core.explain import explain
+from ._core.native import native as _native
+from ._ops.accelerate import accelerate
+from ._ops.api import FUNCTIONS as _FUNCTIONS
+from ._ops.average import average
+from ._ops.cast import cast
+from ._ops.clip import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from ._ops.random import dropout, dropout_, normal_, uniform_
+from ._ops.routines.creation import (
+    empty_like,
+    eye,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from ._ops.routines.movement import flatten, flip, pad, take, unflatten
+from ._ops.routines.rows import mm, rms_norm, softmax
+from ._tracing.fuse import fuse
+from ._tracing.symbol import FuseError
+from .optim._ema import EMA
 
 __version__ = "0.1.0"
 __all__ = [

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torch_foreach as fe
 
-from ._native import native
+from ._core.native import native
 
 Call = Callable[[], object]
 

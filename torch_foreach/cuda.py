@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from . import _cuda
+from ._backends import cuda as _cuda
 
 __all__ = ["use_generated_kernels", "uses_generated_kernels"]
 

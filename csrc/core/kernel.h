@@ -75,8 +75,8 @@ struct Reducer {
 };
 
 struct OpKernels {
-  Kernel elementwise[kComputeTypes] = {};
-  Kernel bfloat16 = nullptr;  // the float32 kernel, on tiles of bfloat16
+  Kernel elementwise[kDTypes] = {};  // by the dtype that it makes
+  Kernel bfloat16 = nullptr;         // the float32 kernel, on tiles of bfloat16
   Reducer reducer[kComputeTypes] = {};
 };
 
@@ -121,8 +121,6 @@ struct KernelLibrary {
   OpKernels ops[kMaxOps];                 // in the order of ops/table.def
   RecipeKernels recipes[kMaxRecipes];     // in the order of ops/recipes.h
   Kernel convert[kDTypes][kDTypes] = {};  // [from][to]: equal types, or either a compute type
-  Kernel noise = nullptr;                 // uniform float32 in [0, 1), from a key and a position
-  Kernel dither_bfloat16 = nullptr;       // rounds float32 stochastically, with such noise
   Movers movers[9];                       // by element size
   LineKernels softmax = {};
   LineKernels rms_norm = {};

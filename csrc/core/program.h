@@ -1,4 +1,10 @@
-// A program: the kernel calls that compute one list entry of given dtypes.
+// A program: what a graph computes for one entry of given dtypes, on any device.
+//
+// Note [Passes]
+// A value's stage is the number of reductions that must finish before it is known. Scalars are
+// computed in their stage, in 64 bits. A pass is one sweep over the entry. It recomputes the
+// element values that it needs from the arguments, so nothing the size of a tensor is ever kept.
+// That is sound because only the last pass writes.
 #pragma once
 
 #include <vector>
@@ -7,58 +13,45 @@
 
 namespace foreach {
 
+struct Op;
+
 // A program has at most this many arguments and outputs together, so a set of them is one word.
 inline constexpr int kMaxArguments = 64;
 
-// A tensor that a program streams through, element by element.
+// What a value has one number for, from coarse to fine. All but the last are scalars.
+enum class Level : uint8_t { List, Entry, Element };
+
+struct Value {
+  enum class Kind : uint8_t {
+    Argument,  // the one numbered `literal`
+    Constant,  // an int64 or a float64, whose bits are `literal`
+    Convert,   // its input, in another dtype
+    Spread,    // its scalar input, in every element
+    Apply,     // a row of the op table. Its inputs have one compute type, but for a random op's key
+               // and a reduction's parameter, which have 64 bits.
+  };
+
+  Kind kind;
+  DType dtype;
+  std::vector<int> inputs;
+  const Op* op = nullptr;
+  Word literal = 0;
+  Level level = Level::List;
+  int stage = 0;
+
+  auto operator<=>(const Value&) const = default;
+};
+
+// A tensor or a scalar that a program reads or writes.
 struct Port {
   DType dtype;
   bool fresh;  // a new output, not an argument
   int index;   // of the argument, or of the output
 };
 
-// A scalar that a program reads from an argument, or stores in a tensor of one element.
 struct ScalarPort {
   Port port;
-  int cell;
-};
-
-// One sweep over an entry's elements.
-// Its slots are, in order: the program's ports, constants, reductions, then tile buffers.
-struct Pass {
-  struct Access {
-    int port;
-    int size;  // of an element
-    bool reads;
-    bool writes;
-  };
-  struct Constant {
-    int cell;
-    int size;
-  };
-  struct Reduction {
-    const Reducer* reducer;
-    int parameter;  // the cell of its float64 parameter, or -1
-    int result;     // the cell that receives it
-    DType type;     // of the result: F64 or I64
-  };
-
-  std::vector<Instruction> code;
-  std::vector<Access> accesses;
-  std::vector<Constant> constants;
-  std::vector<Reduction> reductions;
-  int buffers = 0;
-  bool copies = false;  // its one instruction moves a port to another of the same dtype
-  int tile = 0;         // how many elements each instruction takes at a time
-  int widest = 1;       // the largest element size in any slot
-  int bytes = 0;        // of all its ports, for each element
-  int cost = 0;         // for each element, in the unit of kRowCost
-};
-
-// Work on an entry's scalars, before the pass of the same index or after the last. Slots are cells.
-struct ScalarStage {
-  std::vector<Instruction> code;
-  std::vector<int> divisors;  // int64 cells in which a zero means a division by zero
+  int value;
 };
 
 // A range that a Python number must lie in, because PyTorch refuses it otherwise.
@@ -69,19 +62,34 @@ struct NumberCheck {
   const char* complaint;
 };
 
-struct Program {
-  std::vector<Port> ports;
-  std::vector<ScalarPort> scalar_inputs;  // these take the first cells, in order
+// What a planner needs to know of a program.
+struct Interface {
+  std::vector<Port> ports;  // with a value for each element: the arguments, then the outputs
+  std::vector<ScalarPort> scalar_inputs;
   std::vector<ScalarPort> scalar_outputs;
-  std::vector<Pass> passes;
-  std::vector<ScalarStage> stages;  // one more than there are passes
   std::vector<NumberCheck> checks;
   std::vector<DType> result_types;  // of the outputs, as the caller sees them
-  std::vector<Word> cells;          // as they start: literals, and zeros
   bool reduces = false;
   bool divides_integers = false;
   bool draws = false;      // it uses random numbers, which follow the order of the walk
   bool row_major = false;  // the result depends on each element's logical position
+};
+
+struct Program : Interface {
+  struct Store {
+    int value;  // in the port's dtype
+    int port;
+  };
+  struct Pass {
+    std::vector<int> values;  // those of elements, and the reductions, in order
+    std::vector<Store> stores;
+  };
+
+  std::vector<Value> values;  // each after its inputs
+  std::vector<int> scalars;   // those that are needed, other than reductions
+  std::vector<Pass> passes;
+  std::vector<int> divisors;      // int64 scalars in which a zero means a division by zero
+  std::vector<DType> node_types;  // as PyTorch would have them, for each node of the graph
 };
 
 }  // namespace foreach

@@ -18,7 +18,7 @@ namespace {
 // Rows of different dtypes may differ in their number of passes. They line up at the end, so that
 // no row writes before every row has been checked. This gives a row's own index, maybe negative.
 int own_index(const Row& row, int passes_left) {
-  return static_cast<int>(row.program->passes.size()) - passes_left;
+  return static_cast<int>(row.code->passes.size()) - passes_left;
 }
 
 void run_scalar_stage(Plan& plan, std::span<const Row> rows, int passes_left) {
@@ -26,18 +26,18 @@ void run_scalar_stage(Plan& plan, std::span<const Row> rows, int passes_left) {
   const Word* done = nullptr;
   for (const Row& row : rows) {
     Word* cells = plan.cells.data() + row.cells;
-    if (cells == done && row.repeats && !row.program->divides_integers) continue;
+    if (cells == done && row.repeats && !row.code->divides_integers) continue;
     const int index = own_index(row, passes_left);
     if (index < 0) continue;
-    const ScalarStage& stage = row.program->stages[index];
-    if (stage.code.empty() && stage.divisors.empty()) {
+    const ScalarStage& stage = row.code->stages[index];
+    if (stage.instructions.empty() && stage.divisors.empty()) {
       done = cells;
       continue;
     }
     if (index == 0 && row.repeats && done) {
-      if (cells != done) std::copy_n(done, row.program->cells.size(), cells);
+      if (cells != done) std::copy_n(done, row.code->cells.size(), cells);
     } else if (cells != done) {
-      runner.run(stage, cells, row.program->cells.size());
+      runner.run(stage, cells, row.code->cells.size());
     }
     done = cells;
     for (int divisor : stage.divisors) {
@@ -55,10 +55,10 @@ int64_t piece_of(int64_t numel, bool reduces) {
   return reduces ? (numel / (kLeast * kMaxPieces) + 1) * kLeast : kChunk;
 }
 
-// What comes after element `end` of the first row, if it is dense and of the same program.
+// What comes after element `end` of the first row, if it is dense and of the same code.
 TileRunner::Stretch following(const Plan& plan, std::span<const Row> rows, int64_t end) {
   const bool goes_on = end < rows[0].numel;
-  if (!goes_on && (rows.size() < 2 || rows[1].program != rows[0].program)) return {};
+  if (!goes_on && (rows.size() < 2 || rows[1].code != rows[0].code)) return {};
   const Row& row = rows[goes_on ? 0 : 1];
   if (row.layout >= 0) return {};
   return {&plan.data[row.data], goes_on ? end : 0, row.numel};
@@ -106,22 +106,22 @@ class Sweep {
  private:
   using Position = Split::Position;
 
-  // Calls `visit(pass, first, last)` for each run of rows with one program, so that a small row
+  // Calls `visit(pass, first, last)` for each run of rows with one code, so that a small row
   // costs little more than its kernels. The pass is null for rows that have not started yet.
   void each_run(size_t begin, size_t end, auto visit) const {
     for (size_t first = begin, last = begin; first < end; first = last) {
-      const Program* program = rows_[first].program;
-      while (last < end && rows_[last].program == program) ++last;
+      const Code* code = rows_[first].code;
+      while (last < end && rows_[last].code == code) ++last;
       const int index = own_index(rows_[first], passes_left_);
-      visit(index < 0 ? nullptr : &program->passes[index], first, last);
+      visit(index < 0 ? nullptr : &code->passes[index], first, last);
     }
   }
 
   void run_rows(TileRunner& runner, const Pass& pass, Position from, Position to) {
     const std::span<const Row> rows = rows_;
-    const Program& program = *rows[from.job].program;
-    const size_t reductions = pass.reductions.size(), ports = program.ports.size();
-    const bool prefetches_tiles = pass.code.size() > 1;
+    const Code& code = *rows[from.job].code;
+    const size_t reductions = pass.reductions.size(), ports = code.ports.size();
+    const bool prefetches_tiles = pass.instructions.size() > 1;
     char* const* const data = plan_.data.data();
     const Word* const cells = plan_.cells.data();
     split_.each(from, to, [&](size_t r, int64_t first, int64_t last) {
@@ -131,7 +131,7 @@ class Sweep {
         prefetch(data[rows[r + kRowsAhead].data + port], 256);
       const Layout* layout = row.layout < 0 ? nullptr : &plan_.layouts[row.layout];
       const int64_t piece = piece_of(row.numel, reductions), step = reductions ? 1 : last - first;
-      runner.bind(program, pass, cells + row.cells);
+      runner.bind(code, pass, cells + row.cells);
       for (int64_t p = first; p < last; p += step) {
         const int64_t end = std::min((p + step) * piece, row.numel);
         if (prefetches_tiles) runner.expect(following(plan_, rows.subspan(r), end));
@@ -167,8 +167,8 @@ class Sweep {
 
 void store_scalars(const Plan& plan, std::span<const Row> rows) {
   for (const Row& row : rows) {
-    char* const* to = plan.data.data() + row.data + row.program->ports.size();
-    for (const auto& [port, cell] : row.program->scalar_outputs) {
+    char* const* to = plan.data.data() + row.data + row.code->ports.size();
+    for (const auto& [port, cell] : row.code->scalar_outputs) {
       copy_scalar(*to++, &plan.cells[row.cells + cell], port.dtype);
     }
   }
@@ -180,7 +180,7 @@ std::span<const Row> first_batch(std::span<const Row> rows) {
   int64_t room = kThreadBytes * at::get_num_threads();
   size_t count = 0;
   for (const Row& row : rows) {
-    if (!row.program->passes.empty()) room -= row.numel * row.program->passes.back().bytes;
+    if (!row.code->passes.empty()) room -= row.numel * row.code->passes.back().bytes;
     if (room < 0 && count > 0) break;
     ++count;
   }
@@ -192,8 +192,8 @@ std::span<const Row> first_batch(std::span<const Row> rows) {
 int execute(Plan& plan, std::span<const Row> rows) {
   size_t passes = 0;
   bool has_scalar_outputs = false, checks_divisors = false;
-  for (const Program* last = nullptr; const Row& row : rows) {
-    if (std::exchange(last, row.program) == row.program) continue;
+  for (const Code* last = nullptr; const Row& row : rows) {
+    if (std::exchange(last, row.code) == row.code) continue;
     passes = std::max(passes, last->passes.size());
     has_scalar_outputs |= !last->scalar_outputs.empty();
     checks_divisors |= last->divides_integers;

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "core/plan.h"
+#include "cpu/plan.h"
 
 namespace foreach {
 

@@ -17,8 +17,8 @@ namespace {
 class GroupedRow {
  public:
   GroupedRow(Plan& plan, const Row& row)
-      : program_(*row.program),
-        pass_(program_.passes[0]),
+      : code_(*row.code),
+        pass_(code_.passes[0]),
         reducer_(*pass_.reductions[0].reducer),
         layout_(row.layout < 0 ? nullptr : &plan.layouts[row.layout]),
         data_(&plan.data[row.data]),
@@ -27,7 +27,7 @@ class GroupedRow {
         extent_(row.groups ? row.numel / row.groups : 0),
         pieces_(std::max<int64_t>(1, (extent_ + kPiece - 1) / kPiece)),
         partials_(pieces_ > 1 ? pieces_ * groups_ : 0) {
-    ScalarRunner::of_this_thread().run(program_.stages[0], cells_, program_.cells.size());
+    ScalarRunner::of_this_thread().run(code_.stages[0], cells_, code_.cells.size());
     parameter_ = parameter_of(pass_.reductions[0], cells_);
   }
 
@@ -41,9 +41,9 @@ class GroupedRow {
     const int count = std::min<int64_t>(kMaxGroups, groups_ - first);
     const int64_t begin = piece * kPiece, end = std::min(begin + kPiece, extent_);
     const int64_t step = layout_ ? kTile : kPiece;
-    const size_t ports = program_.ports.size();
+    const size_t ports = code_.ports.size();
     if (layout_) panel.resize(ports * kMaxGroups * kPitch);
-    runner.bind(program_, pass_, cells_);
+    runner.bind(code_, pass_, cells_);
 
     Partial totals[kMaxGroups];
     char* bases[kMaxArguments];
@@ -86,14 +86,14 @@ class GroupedRow {
   static constexpr int64_t kPitch = kTile * 8 + 64;  // the extra line spreads rows over cache sets
 
   void store(int64_t group, const Partial& total) const {
-    const DType from = pass_.reductions[0].type, to = program_.scalar_outputs[0].port.dtype;
+    const DType from = pass_.reductions[0].type, to = code_.scalar_outputs[0].port.dtype;
     Word word = reducer_.finish(total, parameter_);
-    char* slots[] = {data_[program_.ports.size()] + group * size_of(to),
+    char* slots[] = {data_[code_.ports.size()] + group * size_of(to),
                      reinterpret_cast<char*>(&word)};
     kernels().convert[index_of(from)][index_of(to)]({.out = 0, .in = {1}}, slots, {0, 1});
   }
 
-  const Program& program_;
+  const Code& code_;
   const Pass& pass_;
   const Reducer& reducer_;
   const Layout* layout_;

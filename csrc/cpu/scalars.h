@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "core/program.h"
+#include "cpu/code.h"
 
 namespace foreach {
 
@@ -12,14 +12,14 @@ namespace foreach {
 class ScalarRunner {
  public:
   void run(const ScalarStage& stage, Word* cells, size_t count) {
-    if (stage.code.empty()) return;
+    if (stage.instructions.empty()) return;
     if (vectors_.size() < count) {
       vectors_.resize(count);
       slots_.resize(count);
       for (size_t c = 0; c < count; ++c) slots_[c] = vectors_[c].bytes;
     }
     for (size_t c = 0; c < count; ++c) std::memcpy(slots_[c], cells + c, sizeof(Word));
-    for (const Instruction& ins : stage.code) ins.kernel(ins, slots_.data(), {0, 1});
+    for (const Instruction& ins : stage.instructions) ins.kernel(ins, slots_.data(), {0, 1});
     for (size_t c = 0; c < count; ++c) std::memcpy(cells + c, slots_[c], sizeof(Word));
   }
 

@@ -6,7 +6,7 @@
 
 #include <sys/mman.h>
 
-#include "core/program.h"
+#include "cpu/code.h"
 
 namespace foreach::streaming {
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kLine = sizeof(Cell), kTilesAhead = 3;
 
-// Memory that a thread keeps between calls. Its size depends on programs, never on tensors.
+// Memory that a thread keeps between calls. Its size depends on codes, never on tensors.
 char* scratch(size_t bytes) {
   thread_local std::vector<Cell> lines;
   if (lines.size() * kLine < bytes) lines.resize(bytes / kLine + 1);
@@ -30,12 +30,12 @@ void splat(Word word, int size, char* cell) {
 
 }  // namespace
 
-void TileRunner::set_pass(const Program& program, const Pass& pass) {
-  const size_t ports = program.ports.size(), constants = pass.constants.size();
-  program_ = &program;
+void TileRunner::set_pass(const Code& code, const Pass& pass) {
+  const size_t ports = code.ports.size(), constants = pass.constants.size();
+  code_ = &code;
   pass_ = &pass;
   cells_ = nullptr;
-  lone_ = pass.code.size() == 1 && !program.draws;
+  lone_ = pass.instructions.size() == 1 && !code.draws;
   buffer_bytes_ = pass.tile * pass.widest + kLine;  // the extra line spreads them over cache sets
   const size_t first_buffer = ports + constants + pass.reductions.size();
   const size_t slot_bytes = (first_buffer + pass.buffers) * sizeof(char*);
@@ -52,7 +52,7 @@ void TileRunner::set_pass(const Program& program, const Pass& pass) {
 }
 
 void TileRunner::set_constants(const Word* cells) {
-  char** slot = slots_ + program_->ports.size();
+  char** slot = slots_ + code_->ports.size();
   for (const auto [cell, size] : pass_->constants) {
     if (!cells_ || cells[cell] != cells_[cell]) splat(cells[cell], size, *slot);
     ++slot;
@@ -74,7 +74,7 @@ void TileRunner::run_any(char* const* data, const Layout* layout, int64_t begin,
 
 void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
   const Pass& pass = *pass_;
-  const int64_t instructions = pass.code.size(), tile = pass.tile;
+  const int64_t instructions = pass.instructions.size(), tile = pass.tile;
   if (lone_) return run_lone(data, begin, end);
   for (int64_t at = begin; at < end; at += tile) {
     const Span span{at, std::min(tile, end - at)};
@@ -87,7 +87,7 @@ void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
     const int64_t count = std::min(tile, later.end - first);
     const Pass::Access* ahead = pass.accesses.data();
     int64_t due = 0;
-    for (const Instruction& ins : pass.code) {
+    for (const Instruction& ins : pass.instructions) {
       for (due += count > 0 ? pass.accesses.size() : 0; due > 0; due -= instructions, ++ahead) {
         prefetch<kL2>(later.data[ahead->port] + first * ahead->size, count * ahead->size);
       }
@@ -98,7 +98,7 @@ void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
 
 // A lone instruction needs no buffer, so its tiles can be long. The hardware follows it unaided.
 void TileRunner::run_lone(char* const* data, int64_t begin, int64_t end) {
-  Instruction ins = pass_->code[0];
+  Instruction ins = pass_->instructions[0];
   ins.streams = streams_ && streaming::suits(*pass_, data, {begin, end - begin});
   for (int64_t at = begin; at < end; at += kLongTile)
     run_tile(ins, data, {at, std::min(kLongTile, end - at)});
@@ -107,7 +107,7 @@ void TileRunner::run_lone(char* const* data, int64_t begin, int64_t end) {
 
 void TileRunner::copy(char* const* data, const Layout& layout, Span span) const {
   const int size = pass_->accesses[0].size;
-  const Instruction& ins = pass_->code[0];
+  const Instruction& ins = pass_->instructions[0];
   const StridedPort to{layout, ins.out, data[ins.out], size},
       from{layout, ins.in[0], data[ins.in[0]], size};
   const auto move = kernels().movers[size].copy;
@@ -122,7 +122,7 @@ void TileRunner::run_panels(char* const* data, const Layout& layout, Span span) 
   constexpr int64_t kSide = 64, kPanel = kSide * kSide;
   thread_local std::vector<Cell> memory;
   const size_t panel_lines = kPanel * pass_->widest / kLine;
-  memory.resize(std::max(memory.size(), program_->ports.size() * panel_lines));
+  memory.resize(std::max(memory.size(), code_->ports.size() * panel_lines));
   char* panels[kMaxArguments];
   for (const Pass::Access& access : pass_->accesses) {
     panels[access.port] = memory[access.port * panel_lines].bytes;
@@ -165,7 +165,7 @@ void TileRunner::run_buffered(char* const* data, const Layout* layout, Span tile
       StridedPort{*layout, port, data[port], size}.gather(tile, slots_[port]);
     }
   }
-  for (const Instruction& ins : pass_->code) ins.kernel(ins, slots_, tile);
+  for (const Instruction& ins : pass_->instructions) ins.kernel(ins, slots_, tile);
   for (const auto [port, size, reads, writes] : pass_->accesses) {
     if (!writes || slots_[port] != port_buffer(port)) continue;
     if (!layout || layout->is_dense(port)) {

@@ -1,7 +1,7 @@
 // Runs one pass over a range of an entry's elements, tile by tile, on the calling thread.
 #pragma once
 
-#include "core/plan.h"
+#include "cpu/plan.h"
 
 namespace foreach {
 
@@ -16,7 +16,7 @@ inline int tile_for(const Pass& pass) {
   constexpr int kCacheBytes = 16 << 10;
   int bytes = pass.buffers * pass.widest, tile = kChunk;
   for (const Pass::Access& access : pass.accesses) bytes += 3 * access.size;  // with its neighbours
-  while (pass.code.size() > 1 && tile > kTile && tile * bytes > kCacheBytes) tile /= 2;
+  while (pass.instructions.size() > 1 && tile > kTile && tile * bytes > kCacheBytes) tile /= 2;
   return tile;
 }
 
@@ -26,8 +26,8 @@ class TileRunner {
   explicit TileRunner(bool streams = false) : streams_(streams) {}
 
   // Sets the pass and its constants. It costs nothing if they are those of the last call.
-  void bind(const Program& program, const Pass& pass, const Word* cells) {
-    if (&pass != pass_) set_pass(program, pass);
+  void bind(const Code& code, const Pass& pass, const Word* cells) {
+    if (&pass != pass_) set_pass(code, pass);
     if (cells != cells_) set_constants(cells);
   }
 
@@ -37,7 +37,7 @@ class TileRunner {
       partial_slots_[r] = reinterpret_cast<char*>(partials + r);
     // A small entry is often one kernel call, and anything more would be much of its cost.
     if (lone_ && !layout && end - begin < kLongTile && (end - begin) % kBlock == 0)
-      return run_tile(pass_->code[0], data, {begin, end - begin});
+      return run_tile(pass_->instructions[0], data, {begin, end - begin});
     run_any(data, layout, begin, end);
   }
 
@@ -53,7 +53,7 @@ class TileRunner {
  private:
   static constexpr int64_t kLongTile = 16 * kChunk;
 
-  void set_pass(const Program& program, const Pass& pass);
+  void set_pass(const Code& code, const Pass& pass);
   void set_constants(const Word* cells);
   void run_any(char* const* data, const Layout* layout, int64_t begin, int64_t end);
   void point_at(char* const* data, int64_t start) {
@@ -73,7 +73,7 @@ class TileRunner {
   char* port_buffer(int port) const { return port_buffers_ + port * buffer_bytes_; }
 
   bool streams_;
-  const Program* program_ = nullptr;
+  const Code* code_ = nullptr;
   const Pass* pass_ = nullptr;
   const Word* cells_ = nullptr;
   bool lone_ = false;  // the pass is one instruction, which does not mind where its tiles start

@@ -7,8 +7,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "compiler/dtypes.h"
 #include "dispatch/unbox.h"
-#include "plan/dtypes.h"
 #include "plan/run.h"
 #include "plan/tensors.h"
 

@@ -3,8 +3,8 @@
 
 #include <atomic>
 
-#include "plan/dtypes.h"
-#include "plan/errors.h"
+#include "compiler/dtypes.h"
+#include "core/errors.h"
 
 namespace foreach {
 namespace {

@@ -14,25 +14,8 @@ using c10::DispatchKey;
 
 // Tracing turns a write into a fresh copy, which another argument on the same memory would not
 // see. Such a call must be traced entry by entry.
-bool reads_what_it_writes(const Call& call) {
-  std::unordered_map<const c10::StorageImpl*, size_t> first_writer;
-  const auto each_storage = [&](bool written, auto visit) {
-    for (int a : call.graph.used) {
-      const Argument& argument = call.arguments[a];
-      if (call.graph.parameters[a].written != written || argument.form != Argument::Form::List)
-        continue;
-      for (size_t e = 0; e < call.entries; ++e) {
-        if (argument.tensors[e]->has_storage())
-          visit(argument.tensors[e]->unsafe_storage().unsafeGetStorageImpl(), e);
-      }
-    }
-  };
-  each_storage(true, [&](auto* storage, size_t entry) { first_writer.emplace(storage, entry); });
-  bool found = false;
-  each_storage(false, [&](auto* storage, size_t entry) {
-    found |= first_writer.contains(storage) && first_writer[storage] < entry;
-  });
-  return found;
+bool entries_share_memory(const Call& call) {
+  return !call.graph.written.empty() && std::ranges::any_of(find_sharing(call), &Sharing::across);
 }
 
 class BoxedKernel final : public c10::OperatorKernel {
@@ -51,8 +34,8 @@ class BoxedKernel final : public c10::OperatorKernel {
       results = run(call);
     } else if (key_ != DispatchKey::Autograd || needs_autograd(call)) {
       results = differentiate(call);
-    } else if (keys.has(DispatchKey::Python) && reads_what_it_writes(call)) {
-      results = Host::instance->delegate("one_by_one", call);
+    } else if (keys.has(DispatchKey::Python) && entries_share_memory(call)) {
+      results = Host::instance->run_whole("one_by_one", call, {});
     } else {
       const at::AutoDispatchBelowAutograd below;
       return op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "compiler/graph.h"
 #include "ops/op.h"
-#include "plan/graph.h"
 
 namespace foreach {
 

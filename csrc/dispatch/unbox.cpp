@@ -1,8 +1,8 @@
 // Unboxing, with the same checks as the list API.
 #include "dispatch/unbox.h"
 
+#include "core/errors.h"
 #include "dispatch/bind.h"
-#include "plan/errors.h"
 
 namespace foreach {
 namespace {

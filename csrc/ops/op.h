@@ -19,6 +19,8 @@ enum class Typing : uint8_t {
   Int32,     // computed as a float; the result is int32
   Index,     // computed in the common dtype; the result is int64
   Select,    // as Same, after a first operand that is bool
+  Noise,     // float32, shaped as the last operand
+  Last,      // the dtype of the last operand, shaped as the first
 };
 
 // The common dtypes that an op takes.
@@ -33,7 +35,8 @@ enum Flag : uint16_t {
   kNumbersFit = 1 << 5,     // a Python number must fit an integer result
   kPower = 1 << 6,          // a negative power is an error for integers, and in a norm of nothing
   kNeedsElements = 1 << 7,  // a reduction with no identity
-  kEqualShapes = 1 << 8,    // does not broadcast
+  kDraws = 1 << 8,          // it is random: the last operand is not read, and the one before is an
+                            // integer scalar, the key
   kWideIntegers = 1 << 9,   // computes integers in 64 bits
 };
 

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "plan/errors.h"
+#include "core/errors.h"
 
 namespace foreach {
 

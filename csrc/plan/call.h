@@ -6,8 +6,8 @@
 
 #include <span>
 
+#include "compiler/graph.h"
 #include "core/prefetch.h"
-#include "plan/graph.h"
 
 namespace foreach {
 
@@ -40,6 +40,12 @@ struct Call {
   Arguments arguments;
   std::vector<c10::TensorImpl*> subclasses;  // those with a __torch_function__
   size_t entries = 0;                        // set by check_arguments
+
+  // Whether the argument has a tensor of elements for each entry.
+  bool is_swept(int argument) const {
+    return arguments[argument].form == Argument::Form::List &&
+           graph.parameters[argument].role != Graph::Parameter::Role::Scalar;
+  }
 
   // Such as "other[3]".
   std::string label(int argument, size_t entry) const {

@@ -4,16 +4,28 @@
 #include <algorithm>
 #include <bit>
 
-#include "plan/errors.h"
+#include "core/errors.h"
 #include "plan/tensors.h"
 
 namespace foreach {
 
-void CellReader::set_program(const Program& program) {
+void check_numbers(const Call& call, const Interface& program, size_t entry) {
+  for (const NumberCheck& check : program.checks) {
+    const Argument& argument = call.arguments[check.argument];
+    if (!argument.holds_numbers()) continue;
+    const double value = argument.number(entry).toDouble();
+    if (!(value >= check.lowest && value <= check.highest)) {
+      fail(call.graph.name, call.label(check.argument, entry), " is ", value, ", ",
+           check.complaint);
+    }
+  }
+}
+
+void CellReader::set_code(const Code& code) {
   using Form = Argument::Form;
-  program_ = &program;
+  code_ = &code;
   own_.clear();
-  for (const ScalarPort& scalar : program.scalar_inputs) {
+  for (const ScalarPort& scalar : code.scalar_inputs) {
     const Argument& argument = call_.arguments[scalar.port.index];
     const bool each = argument.form == Form::List || argument.form == Form::Numbers;
     if (each || (argument.form != Form::Number && argument.tensors[0]->dim() > 0))
@@ -24,19 +36,29 @@ void CellReader::set_program(const Program& program) {
 [[gnu::flatten]] void CellReader::add(Row& row) {
   const Row* last = &row == plan_.rows.data() ? nullptr : &row - 1;
   const auto is_as_before = [&](const ScalarPort& scalar) {
-    return read(scalar.port, row.entry) == plan_.cells[last->cells + scalar.cell];
+    return read(scalar.port, row.entry) == plan_.cells[last->cells + scalar.value];
   };
-  row.repeats = last && last->program == program_ && std::ranges::all_of(own_, is_as_before);
+  row.repeats = last && last->code == code_ && std::ranges::all_of(own_, is_as_before);
   if (!row.repeats) return read_all(row);
-  row.cells = program_->reduces ? plan_.cells.size() : last->cells;
-  if (program_->reduces) repeat(1);
+  row.cells = code_->reduces ? plan_.cells.size() : last->cells;
+  if (code_->reduces) repeat(1);
 }
 
 void CellReader::repeat(size_t rows) {
-  const size_t count = program_->cells.size(), start = plan_.cells.size();
+  const size_t count = code_->cells.size(), start = plan_.cells.size();
   plan_.cells.resize(start + rows * count);
   Word* const cells = plan_.cells.data();
   for (size_t c = start; c < start + rows * count; ++c) cells[c] = cells[c - count];
+}
+
+void CellReader::refresh(Row& row) {
+  const size_t before = std::exchange(row.cells, plan_.cells.size());
+  plan_.cells.resize(row.cells + row.code->cells.size());
+  std::copy_n(plan_.cells.data() + before, row.code->cells.size(), plan_.cells.data() + row.cells);
+  for (const auto& [port, cell] : row.code->scalar_inputs) {
+    if (call_.is_swept(port.index) || call_.graph.parameters[port.index].written)
+      plan_.cells[row.cells + cell] = read(port, row.entry);
+  }
 }
 
 Word CellReader::read(const Port& port, size_t entry) const {
@@ -49,27 +71,20 @@ Word CellReader::read(const Port& port, size_t entry) const {
   const char* first = address_of(tensor, size_of(port.dtype), [&](const auto&... why) {
     fail(call_.graph.name, call_.label(port.index, entry), why...);
   });
-  const int64_t step = tensor.dim() ? tensor.strides()[0] * size_of(port.dtype) : 0;
+  const bool is_vector = argument.form != Argument::Form::List && tensor.dim();
+  const int64_t step = is_vector ? tensor.strides()[0] * size_of(port.dtype) : 0;
   Word word = 0;
   copy_scalar(&word, first + entry * step, port.dtype);
   return word;
 }
 
 [[gnu::noinline]] void CellReader::read_all(Row& row) {
-  const Program& program = *program_;
-  for (const NumberCheck& check : program.checks) {
-    const Argument& argument = call_.arguments[check.argument];
-    if (!argument.holds_numbers()) continue;
-    const double value = argument.number(row.entry).toDouble();
-    if (!(value >= check.lowest && value <= check.highest)) {
-      fail(call_.graph.name, call_.label(check.argument, row.entry), " is ", value, ", ",
-           check.complaint);
-    }
-  }
+  const Code& code = *code_;
+  check_numbers(call_, code, row.entry);
   row.cells = plan_.cells.size();
-  if (program.reduces && row.cells == 0) plan_.cells.reserve(call_.entries * program.cells.size());
-  plan_.cells.insert(plan_.cells.end(), program.cells.begin(), program.cells.end());
-  for (const auto& [port, cell] : program.scalar_inputs)
+  if (code.reduces && row.cells == 0) plan_.cells.reserve(call_.entries * code.cells.size());
+  plan_.cells.insert(plan_.cells.end(), code.cells.begin(), code.cells.end());
+  for (const auto& [port, cell] : code.scalar_inputs)
     plan_.cells[row.cells + cell] = read(port, row.entry);
 }
 

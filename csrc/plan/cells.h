@@ -2,18 +2,21 @@
 // that the scalar stage usually runs once for the whole list.
 #pragma once
 
-#include "core/plan.h"
+#include "cpu/plan.h"
 #include "plan/call.h"
 
 namespace foreach {
+
+// Raises if one of the entry's numbers is out of range.
+void check_numbers(const Call& call, const Interface& program, size_t entry);
 
 class CellReader {
  public:
   CellReader(const Call& call, Plan& plan) : call_(call), plan_(plan) {}
 
-  void set_program(const Program& program);
+  void set_code(const Code& code);
 
-  // Whether the program has a scalar with a value for each entry.
+  // Whether the code has a scalar with a value for each entry.
   bool varies() const { return !own_.empty(); }
 
   // Sets `cells` and `repeats` in the plan's last row.
@@ -23,13 +26,16 @@ class CellReader {
   // receive the results.
   void repeat(size_t rows);
 
+  // Reads again, into cells of its own, those of the row's scalars that an earlier entry may write.
+  void refresh(Row& row);
+
  private:
   Word read(const Port& port, size_t entry) const;
   void read_all(Row& row);
 
   const Call& call_;
   Plan& plan_;
-  const Program* program_ = nullptr;
+  const Code* code_ = nullptr;
   c10::SmallVector<ScalarPort, 4> own_;
 };
 

@@ -5,9 +5,9 @@
 
 #include <utility>
 
+#include "compiler/dtypes.h"
 #include "cpu/library.h"
 #include "cpu/scalars.h"
-#include "plan/dtypes.h"
 #include "plan/layout.h"
 
 namespace foreach {
@@ -27,9 +27,9 @@ DType result_dtype(const Graph& graph, const Plan& plan) {
                                    : *native_dtype(c10::get_default_dtype_as_scalartype());
   }
   std::optional<DType> joint;
-  for (const Program* last = nullptr; const Row& row : plan.rows) {
-    if (std::exchange(last, row.program) == row.program) continue;
-    DType own = row.program->result_types[0];
+  for (const Code* last = nullptr; const Row& row : plan.rows) {
+    if (std::exchange(last, row.code) == row.code) continue;
+    DType own = row.code->result_types[0];
     if (graph.gather == Graph::Gather::Total && is_floating(own)) own = compute_type(own);
     if (joint != own) {
       joint = joint ? native_dtype(c10::promoteTypes(scalar_type(*joint), scalar_type(own))) : own;
@@ -43,7 +43,7 @@ Word reduce_again(const Graph& graph, const Plan& plan, std::vector<Word>& value
   double parameter = 0;
   if (!plan.rows.empty()) {
     const Row& row = plan.rows[0];
-    parameter = parameter_of(row.program->passes.back().reductions.back(), &plan.cells[row.cells]);
+    parameter = parameter_of(row.code->passes.back().reductions.back(), &plan.cells[row.cells]);
   }
   const Op& op = *graph.reduction().op;
   const bool adds = op.name == "dot" || (op.name == "norm" && parameter == 0);
@@ -64,7 +64,7 @@ at::TensorBase gather_results(const Graph& graph, const PlannedCall& planned) {
   const std::vector<Row>& rows = planned.plan.rows;
   const DType dtype = result_dtype(graph, planned.plan);
   const auto fetch = [&](size_t r, void* to, DType as) {
-    convert(planned.gathered[r], rows[r].program->scalar_outputs[0].port.dtype, to, as);
+    convert(planned.gathered[r], rows[r].code->scalar_outputs[0].port.dtype, to, as);
   };
   if (graph.gather == Graph::Gather::Stack) {
     at::TensorBase stack = allocate({std::ssize(rows)}, {}, dtype);

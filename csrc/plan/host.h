@@ -17,14 +17,15 @@ class Host {
  public:
   virtual ~Host() = default;
 
-  // Runs the handed entries from the first index up to the second, with PyTorch's own ops.
-  using Handover = std::function<Results(size_t, size_t)>;
+  // Runs the entries that a turn hands over, and returns their results in list order.
+  using Handover = std::function<Results(size_t turn)>;
 
   // Checks the entries and reads their scalars, but writes nothing yet.
-  virtual Handover hand_over(const Call& call, std::span<const HandedEntry> entries) = 0;
+  virtual Handover hand_over(const Call& call, const PlannedCall& planned,
+                             std::span<const Turn> turns) = 0;
 
-  // Runs a whole call through the function of this name in torch_foreach/_host.py.
-  virtual Results delegate(const char* name, const Call& call) = 0;
+  // Runs a whole call through the function of this name in torch_foreach/_backends/host.py.
+  virtual Results run_whole(const char* name, const Call& call, const PlannedCall& planned) = 0;
 
   // Runs `work` without the GIL, whether or not this thread holds it.
   virtual void unlocked(c10::function_ref<void()> work) = 0;

@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "plan/dtypes.h"
+#include "compiler/dtypes.h"
 
 namespace foreach {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "core/plan.h"
+#include "cpu/plan.h"
 #include "plan/call.h"
 
 namespace foreach {

@@ -7,41 +7,62 @@
 #include <bit>
 #include <utility>
 
-#include "plan/errors.h"
+#include "core/errors.h"
 #include "plan/tensors.h"
 
 namespace foreach {
 namespace {
 
+constexpr c10::DispatchKeySet kWrappers({c10::DispatchKey::Functionalize,
+                                         c10::DispatchKey::FuncTorchGradWrapper});
+
+// Bytes from the start of `space`. That is null for memory with an address, and else some object
+// that only tensors which may share memory have in common.
 struct Range {
-  const char* begin;
-  const char* end;
-  size_t row;
+  const void* space;
+  uintptr_t begin = 0;
+  uintptr_t end = UINTPTR_MAX;
+  size_t entry;
   int argument;
   bool written;
 };
 
-std::vector<Range> ranges_of(const Call& call, const Plan& plan) {
+bool has_concrete_strides(const c10::TensorImpl& tensor) {
+  return !tensor.has_symbolic_sizes_strides() && !tensor.is_nested() &&
+         tensor.layout() == c10::kStrided;
+}
+
+Range range_of(const c10::TensorImpl& tensor) {
+  const c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  // Without a storage, views still have their count of versions in common.
+  if (!storage) {
+    const void* counter = *reinterpret_cast<void* const*>(&tensor.version_counter());
+    return {counter ? counter : &tensor};
+  }
+  if (!has_concrete_strides(tensor) || tensor.is_python_dispatch()) return {storage};
+  const bool is_real =
+      (tensor.is_cpu() || tensor.is_cuda()) && !tensor.key_set().has_any(kWrappers);
+  const uintptr_t base = is_real ? reinterpret_cast<uintptr_t>(storage->data()) : 0;
+  const uintptr_t begin = base + tensor.storage_offset() * tensor.itemsize();
+  return {base ? nullptr : storage, begin, begin + extent_of(tensor) * tensor.itemsize()};
+}
+
+// Scalars that are only read are left out, as that happens before anything is written.
+std::vector<Range> ranges_of(const Call& call) {
   std::vector<Range> ranges;
-  for (size_t r = 0; r < plan.rows.size(); ++r) {
-    const Row& row = plan.rows[r];
-    char* const* data = &plan.data[row.data];
-    const auto add = [&](const Port& port) {
-      const char* begin = *data++;
-      if (port.fresh) return;
-      const int64_t extent = extent_of(*call.arguments[port.index].tensors[row.entry]);
-      if (extent == 0) return;
-      ranges.push_back({begin, begin + extent * size_of(port.dtype), r, port.index,
-                        call.graph.parameters[port.index].written});
-    };
-    for (const Port& port : row.program->ports) add(port);
-    for (const ScalarPort& scalar : row.program->scalar_outputs) add(scalar.port);
+  for (size_t entry = 0; entry < call.entries; ++entry) {
+    for (int a : call.graph.used) {
+      const bool written = call.graph.parameters[a].written;
+      if (!written && !call.is_swept(a)) continue;
+      const Range at = range_of(*call.arguments[a].tensors[entry]);
+      if (at.begin < at.end) ranges.push_back({at.space, at.begin, at.end, entry, a, written});
+    }
   }
   return ranges;
 }
 
 bool is_same_view(const c10::TensorImpl& a, const c10::TensorImpl& b) {
-  if (a.data() != b.data() || a.dtype() != b.dtype() || a.sizes() != b.sizes()) return false;
+  if (a.dtype() != b.dtype() || a.sizes() != b.sizes()) return false;
   for (int64_t d = 0; d < a.dim(); ++d) {
     if (a.sizes()[d] != 1 && a.strides()[d] != b.strides()[d]) return false;
   }
@@ -49,25 +70,22 @@ bool is_same_view(const c10::TensorImpl& a, const c10::TensorImpl& b) {
 }
 
 // For two ranges of one entry. Returns whether the kernels can take them as they are.
-bool can_share(const Call& call, size_t entry, const Range& a, const Range& b) {
-  if (!(a.written || b.written) || a.end <= b.begin || b.end <= a.begin) return true;
-  const c10::TensorImpl& first = *call.arguments[a.argument].tensors[entry];
-  const c10::TensorImpl& second = *call.arguments[b.argument].tensors[entry];
-  if (is_same_view(first, second)) return call.graph.tolerates_alias;
+bool can_share(const Call& call, const Range& a, const Range& b) {
+  if (!(a.written || b.written) || a.space != b.space || a.end <= b.begin || b.end <= a.begin)
+    return true;
+  if (a.space) return false;
+  const c10::TensorImpl& first = *call.arguments[a.argument].tensors[a.entry];
+  const c10::TensorImpl& second = *call.arguments[b.argument].tensors[a.entry];
+  if (a.begin == b.begin && is_same_view(first, second)) return call.graph.tolerates_alias;
   const bool reinterprets =
       a.begin == b.begin && a.end == b.end && first.strides() == second.strides();
   if (!reinterprets && first.is_non_overlapping_and_dense() &&
       second.is_non_overlapping_and_dense()) {
     const auto [target, source] = a.written ? std::pair(a, b) : std::pair(b, a);
-    fail(call.graph.name, call.label(source.argument, entry), " shares part of its memory with ",
-         call.label(target.argument, entry), ", which is written; clone it first");
+    fail(call.graph.name, call.label(source.argument, a.entry), " shares part of its memory with ",
+         call.label(target.argument, a.entry), ", which is written; clone it first");
   }
   return false;
-}
-
-bool has_concrete_strides(const c10::TensorImpl& tensor) {
-  return !tensor.has_symbolic_sizes_strides() && !tensor.is_nested() &&
-         tensor.layout() == c10::kStrided;
 }
 
 SelfOverlap self_overlap(const c10::TensorImpl& tensor) {
@@ -105,27 +123,24 @@ bool StorageWatch::suspicious() const {
          std::ranges::any_of(read_, slot_of);
 }
 
-std::vector<Sharing> find_sharing(const Call& call, const Plan& plan) {
-  std::vector<Range> ranges = ranges_of(call, plan);
-  std::vector<Sharing> sharing(plan.rows.size(), Sharing::None);
+std::vector<Sharing> find_sharing(const Call& call) {
+  std::vector<Range> ranges = ranges_of(call);
+  std::vector<Sharing> sharing(call.entries);
   for (size_t i = 0; i < ranges.size(); ++i) {
-    for (size_t j = i + 1; j < ranges.size() && ranges[j].row == ranges[i].row; ++j) {
-      const size_t row = ranges[i].row;
-      if (!can_share(call, plan.rows[row].entry, ranges[i], ranges[j]))
-        sharing[row] = Sharing::WithinEntry;
-    }
+    for (size_t j = i + 1; j < ranges.size() && ranges[j].entry == ranges[i].entry; ++j)
+      sharing[ranges[i].entry].within |= !can_share(call, ranges[i], ranges[j]);
   }
-  std::ranges::sort(ranges, {}, &Range::begin);
+  std::ranges::sort(ranges, {}, [](const Range& r) { return std::pair(r.space, r.begin); });
   for (auto first = ranges.begin(), last = first; first != ranges.end(); first = last) {
-    bool written = false, several_rows = false;
-    for (const char* end = first->end; last != ranges.end() && last->begin < end; ++last) {
+    bool written = false, several = false;
+    for (uintptr_t end = first->end;
+         last != ranges.end() && last->space == first->space && last->begin < end; ++last) {
       end = std::max(end, last->end);
       written |= last->written;
-      several_rows |= last->row != first->row;
+      several |= last->entry != first->entry;
     }
-    for (auto range = first; written && several_rows && range != last; ++range) {
-      sharing[range->row] = std::max(sharing[range->row], Sharing::AcrossEntries);
-    }
+    for (auto range = first; written && several && range != last; ++range)
+      sharing[range->entry].across = true;
   }
   return sharing;
 }

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "core/plan.h"
 #include "plan/call.h"
 
 namespace foreach {
@@ -33,14 +32,15 @@ class StorageWatch {
   bool borrows_ = false;
 };
 
-enum class Sharing : uint8_t {
-  None,
-  AcrossEntries,  // it must run after earlier entries that share, and before later ones
-  WithinEntry,    // its own tensors interleave, so the result depends on the order of the walk
+struct Sharing {
+  bool across = false;  // it must run after earlier entries that share, and before later ones
+  bool within =
+      false;  // its own tensors interleave, so the result depends on the order of the walk
 };
 
-// The exact test, by address, with a result for each row. Raises where PyTorch would.
-std::vector<Sharing> find_sharing(const Call& call, const Plan& plan);
+// The exact test, for tensors of any kind, with a result for each entry. Raises where PyTorch
+// would.
+std::vector<Sharing> find_sharing(const Call& call);
 
 enum class SelfOverlap { No, Yes, Maybe };
 

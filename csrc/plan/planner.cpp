@@ -7,12 +7,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "compiler/compile.h"
+#include "compiler/dtypes.h"
+#include "core/errors.h"
+#include "cpu/lower.h"
 #include "plan/cells.h"
 #include "plan/columns.h"
-#include "plan/dtypes.h"
-#include "plan/errors.h"
 #include "plan/layout.h"
-#include "plan/lower.h"
 #include "plan/overlap.h"
 #include "plan/shapes.h"
 #include "plan/tensors.h"
@@ -29,12 +30,39 @@ bool mixes_types(c10::ArrayRef<c10::Scalar> numbers) {
   });
 }
 
+// As far as the engine has a dtype for it.
+std::optional<Type> type_of(const Call& call, int a, size_t entry) {
+  const Argument& argument = call.arguments[a];
+  Type type{DType::F32, Category::Number, Level::Entry};
+  std::optional<DType> dtype;
+  if (argument.holds_numbers()) {
+    const c10::Scalar& number = argument.number(entry);
+    if (!number.isSymbolic()) dtype = native_dtype(number.type());
+    if (argument.form == Form::Number) type.level = Level::List;
+  } else {
+    const c10::TensorImpl& tensor = *argument.tensor(entry);
+    const bool has_dims = tensor.dim() > 0;
+    dtype = native_dtype(tensor.dtype().toScalarType());
+    if (argument.form != Form::NumberTensor) type.category = Category::ZeroDim;
+    if (argument.form != Form::List && !has_dims) type.level = Level::List;
+    if (call.is_swept(a)) type.level = Level::Element;
+    if (call.is_swept(a) && has_dims) type.category = Category::Dimensioned;
+  }
+  if (!dtype) return std::nullopt;
+  type.dtype = *dtype;
+  return type;
+}
+
+Signature blank_signature(const Call& call) {
+  return {call.arguments.size(), *native_dtype(c10::get_default_dtype_as_scalartype())};
+}
+
 class Planner {
  public:
   explicit Planner(const Call& call)
       : call_(call),
         graph_(call.graph),
-        signature_(call.arguments.size(), *native_dtype(c10::get_default_dtype_as_scalartype())),
+        signature_(blank_signature(call)),
         watch_(graph_.written.size() * call.entries,
                graph_.written.empty() ? 0 : graph_.used.size() * call.entries) {
     for (int a : graph_.used) {
@@ -60,11 +88,13 @@ class Planner {
       planned_.gathered.resize(call_.entries);
     }
     while (entry_ < call_.entries) {
-      const bool is_dense = add_entry() && plan_.rows.back().layout < 0;
+      const bool is_dense =
+          add_entry() && plan_.rows.back().layout < 0 && plan_.rows.back().code == code_;
       ++entry_;
       if (is_dense && !vary_ && given_ > 0 && !graph_.dims && !graph_.format) add_usual_entries();
     }
-    if (!graph_.written.empty() && watch_.suspicious()) resolve_sharing();
+    if (!graph_.written.empty() && (!planned_.handed.empty() || watch_.suspicious()))
+      resolve_sharing();
     return std::move(planned_);
   }
 
@@ -82,9 +112,9 @@ class Planner {
     }
   }
 
-  // They are like the last row, which has the current program.
+  // They are like the last row, which has the current code.
   void add_usual_rows(const Found* found, size_t count) {
-    const Program& program = *program_;
+    const Code& code = *code_;
     const size_t first = entry_, start = plan_.data.size(), stride = data_of_a_row();
     char** const data = add_data(count);
     for (size_t c = 0; c < given_; ++c) {
@@ -92,13 +122,13 @@ class Planner {
     }
     for (size_t c = 0; c < columns_.size(); ++c) watch(columns_[c], {found[c].storages, count});
     const size_t last_cells = plan_.rows.back().cells;
-    const size_t own_cells = program.reduces ? program.cells.size() : 0;
+    const size_t own_cells = code.reduces ? code.cells.size() : 0;
     if (own_cells && !cells_.varies()) cells_.repeat(count);
-    const bool needs_more = stride > given_ || program.reduces || cells_.varies();
+    const bool needs_more = stride > given_ || code.reduces || cells_.varies();
     for (size_t i = 0; i < count; ++i) {
       const c10::TensorImpl& lead = *columns_[0].tensors[first + i];
       Row& row = plan_.rows.emplace_back();  // copying one in would wait for its fields' stores
-      row.program = &program;
+      row.code = &code;
       row.numel = lead.numel();
       row.entry = first + i;
       row.data = start + i * stride;
@@ -106,8 +136,8 @@ class Planner {
       row.repeats = true;
       if (!needs_more) continue;
       entry_ = first + i;
-      for (size_t p = given_; p < program.ports.size(); ++p) {
-        const Port& port = program.ports[p];
+      for (size_t p = given_; p < code.ports.size(); ++p) {
+        const Port& port = code.ports[p];
         data[i * stride + p] = address(*add_output(port, lead.sizes(), {}), port);
       }
       add_scalar_outputs(row, {});
@@ -116,7 +146,7 @@ class Planner {
     entry_ = first + count;
   }
 
-  size_t data_of_a_row() const { return program_->ports.size() + program_->scalar_outputs.size(); }
+  size_t data_of_a_row() const { return code_->ports.size() + code_->scalar_outputs.size(); }
 
   char** add_data(size_t rows) {
     const size_t start = plan_.data.size();
@@ -126,19 +156,14 @@ class Planner {
 
   // Any entry at all. Returns whether the kernels take it.
   bool add_entry() {
-    const char* obstacle = meet_entry() ? nullptr : read_types();
-    if (obstacle) {
-      program_ = nullptr;
-      check_foreign_shapes();
-    } else {
-      obstacle = add_row();
-    }
-    if (obstacle) planned_.handed.push_back({entry_, obstacle});
+    if (!meet_entry()) read_types();
+    const char* const reason = reason_ ? check_handed() : add_row();
+    if (reason) planned_.handed.push_back({entry_, reason, program_});
     for (const Column& column : columns_) {
       const c10::TensorImpl& tensor = *column.tensors[entry_];
       if (is_plain(tensor)) watch(column, {&storage_of(tensor)});
     }
-    return !obstacle;
+    return !reason;
   }
 
   void watch(const Column& column, StorageWatch::Storages storages) {
@@ -151,7 +176,7 @@ class Planner {
 
   // Checks the entry's destinations. Returns whether the current program still serves.
   bool meet_entry() {
-    bool known = program_ && !vary_;
+    bool known = code_ && !reason_ && !vary_;
     for (Column& column : columns_) {
       const c10::TensorImpl& tensor = *column.tensors[entry_];
       const Column::Kind kind(tensor);
@@ -166,99 +191,121 @@ class Planner {
     return known;
   }
 
-  // Brings the signature up to date. Returns why the kernels cannot take the entry, if so.
-  [[gnu::noinline]] const char* read_types() {
-    if (!graph_.native) return kNoKernels;
+  // Finds the entry's program, and any reason why the kernels cannot take it.
+  [[gnu::noinline]] void read_types() {
+    reason_ = nullptr;
+    bool is_typed = graph_.native, changed = !program_;
     for (int a : graph_.used) {
       const Argument& argument = call_.arguments[a];
-      Type type{DType::F64, Category::Number, true};
-      std::optional<DType> dtype;
-      if (argument.holds_numbers()) {
-        if (argument.form == Form::Number && program_) continue;
-        const c10::Scalar& number = argument.number(entry_);
-        if (!number.isSymbolic()) dtype = native_dtype(number.type());
-      } else {
-        c10::TensorImpl* tensor = argument.tensor(entry_);
-        if (!is_plain(*tensor)) return why_not_plain(*tensor);
-        if (!call_.subclasses.empty() && std::ranges::binary_search(call_.subclasses, tensor)) {
-          return "a tensor subclass";
-        }
-        dtype = native_dtype(tensor->dtype().toScalarType());
-        type.scalar = argument.form != Form::List || graph_.parameters[a].role == Role::Scalar;
-        if (argument.form != Form::NumberTensor) {
-          type.category =
-              type.scalar || tensor->dim() == 0 ? Category::ZeroDim : Category::Dimensioned;
-        }
-      }
-      if (!dtype) return kNoKernels;
-      type.dtype = *dtype;
-      if (signature_.set(a, type)) program_ = nullptr;
+      if (argument.form == Form::Number && program_) continue;
+      if (!argument.holds_numbers() && !reason_) reason_ = why_unusual(argument.tensor(entry_));
+      const std::optional<Type> type = type_of(call_, a, entry_);
+      is_typed = is_typed && type;
+      if (type) changed |= signature_.set(a, *type);
     }
-    return overlapping_ == entry_ ? "its destination may overlap itself" : nullptr;
+    if (!reason_ && !is_typed) reason_ = kNoKernels;
+    if (!reason_ && overlapping_ == entry_) reason_ = "its destination may overlap itself";
+    if (signature_.set_checks_divisors(!reason_) || changed || !is_typed) {
+      program_ = is_typed ? &program_for(graph_, signature_, entry_) : nullptr;
+      code_ = reason_ ? nullptr : &code_for(*program_);
+      if (code_) cells_.set_code(*code_);
+    }
+    // A check of integer divisors is a second reduction, which cpu/groups.cpp has no place for.
+    if (code_ && graph_.dims && (code_->passes.size() != 1 || code_->divides_integers))
+      fail(graph_.name, "dims need a program of one pass that divides no integers");
   }
 
-  [[gnu::noinline]] void check_foreign_shapes() const {
-    for (int a : graph_.used) {
-      if (call_.arguments[a].form != Form::List) continue;
-      const c10::TensorImpl& tensor = *call_.arguments[a].tensors[entry_];
-      if (tensor.has_symbolic_sizes_strides() || tensor.is_nested()) return;
+  const char* why_unusual(c10::TensorImpl* tensor) const {
+    if (!is_plain(*tensor)) return why_not_plain(*tensor);
+    return std::ranges::binary_search(call_.subclasses, tensor) ? "a tensor subclass" : nullptr;
+  }
+
+  [[gnu::noinline]] const char* check_handed() const {
+    if (program_) check_numbers(call_, *program_, entry_);
+    for (const Column& column : columns_) {
+      const c10::TensorImpl& tensor = *column.tensors[entry_];
+      if (tensor.has_symbolic_sizes_strides() || tensor.is_nested()) return reason_;
     }
-    entry_shape(call_, entry_);
+    const auto [sizes, reason] = entry_shape(call_, entry_);
+    if (!reason && !graph_.dims && c10::multiply_integers(sizes) == 0)
+      check_empty_reduction(call_, entry_);
+    return reason_;
   }
 
   const char* add_row() {
-    if (!program_) choose_program();
-    const Program& program = *program_;
+    const Code& code = *code_;
     c10::TensorImpl* ports[kMaxArguments];
     const size_t given = given_;
     for (size_t p = 0; p < given; ++p) ports[p] = columns_[p].tensors[entry_];
-    Row& row = plan_.rows.emplace_back(
-        Row{.program = &program, .entry = entry_, .data = plan_.data.size()});
-    c10::DimVector reduced_shape;
-    if (given > 0 && !graph_.dims && !graph_.format &&
-        are_dense_alike({ports, given}, program.row_major)) {
-      row.numel = ports[0]->numel();
-      if (given < program.ports.size()) {
-        const bool contiguous = ports[0]->is_contiguous();
-        add_outputs(ports, ports[0]->sizes(),
-                    contiguous ? c10::IntArrayRef() : ports[0]->strides());
-      }
-    } else if (const char* obstacle =
-                   lay_out(row, {ports, program.ports.size()}, given, reduced_shape)) {
-      plan_.rows.pop_back();
-      return obstacle;
+    if (given == 0 || graph_.dims || graph_.format ||
+        !are_dense_alike({ports, given}, code.row_major)) {
+      const auto [sizes, reason] = entry_shape(call_, entry_);
+      if (reason) return add_row_with_lone_elements() ? nullptr : reason;
+      return add_any_row(sizes, 0), nullptr;
     }
-    char** const data = add_data(1);
-    for (size_t p = 0; p < program.ports.size(); ++p)
-      data[p] = address(*ports[p], program.ports[p]);
-    add_scalar_outputs(row, reduced_shape);
-    cells_.add(row);
+    Row& row = plan_.rows.emplace_back(Row{.code = &code, .numel = ports[0]->numel()});
+    if (given < code.ports.size()) {
+      const bool contiguous = ports[0]->is_contiguous();
+      add_outputs(ports, ports[0]->sizes(), contiguous ? c10::IntArrayRef() : ports[0]->strides());
+    }
+    finish_row(row, ports, {});
     return nullptr;
   }
 
+  void finish_row(Row& row, c10::TensorImpl** ports, c10::IntArrayRef reduced_shape) {
+    row.entry = entry_;
+    row.data = plan_.data.size();
+    char** const data = add_data(1);
+    for (size_t p = 0; p < code_->ports.size(); ++p) data[p] = address(*ports[p], code_->ports[p]);
+    add_scalar_outputs(row, reduced_shape);
+    cells_.add(row);
+  }
+
+  // In `total += x.sum()`, a total of one element is a scalar in all but name. So it runs as one.
+  [[gnu::noinline]] bool add_row_with_lone_elements() {
+    ArgumentSet lone = 0;
+    for (size_t p = 0; p < given_; ++p)
+      lone |= columns_[p].tensors[entry_]->numel() == 1 ? only(columns_[p].argument) : 0;
+    for (const Node& node : graph_.nodes) {
+      for (int input : node.reduces() ? node.inputs : std::vector<int>())
+        lone &= ~graph_.nodes[input].shape;
+    }
+    const auto [sizes, reason] = entry_shape(call_, entry_, lone);
+    if (reason || code_->draws ||
+        std::popcount(lone) == std::ssize(std::span(columns_).first(given_)))
+      return false;
+    Signature signature = signature_;
+    for (int a : graph_.used) {
+      if (lone & only(a))
+        signature.set(a, {signature[a].dtype, signature[a].category, Level::Entry});
+    }
+    const Code* const usual =
+        std::exchange(code_, &code_for(program_for(graph_, signature, entry_)));
+    cells_.set_code(*code_);
+    add_any_row(sizes, lone);
+    cells_.set_code(*(code_ = usual));
+    return true;
+  }
+
   [[gnu::always_inline]] void add_scalar_outputs(Row& row, c10::IntArrayRef reduced_shape) {
-    if (row.numel == 0 && program_->reduces && !graph_.dims) check_empty_reduction(call_, entry_);
-    char** data = plan_.data.data() + row.data + program_->ports.size();
-    for (const ScalarPort& scalar : program_->scalar_outputs)
+    if (row.numel == 0 && code_->reduces && !graph_.dims) check_empty_reduction(call_, entry_);
+    char** data = plan_.data.data() + row.data + code_->ports.size();
+    for (const ScalarPort& scalar : code_->scalar_outputs)
       *data++ = scalar_destination(scalar.port, reduced_shape);
   }
 
-  void choose_program() {
-    program_ = &program_for(graph_, signature_, entry_);
-    cells_.set_program(*program_);
-  }
-
   // The general case: any strides, broadcasting, and reductions over some dimensions.
-  [[gnu::noinline]] const char* lay_out(Row& row, std::span<c10::TensorImpl*> ports, size_t given,
-                                        c10::DimVector& reduced_shape) {
-    const auto [sizes, obstacle] = entry_shape(call_, entry_);
-    if (obstacle) return obstacle;
-    row.numel = c10::multiply_integers(sizes);
-    WalkOrder order{.row_major = program_->row_major,
-                    .free = !program_->reduces && !program_->draws};
+  [[gnu::noinline]] void add_any_row(c10::IntArrayRef sizes, ArgumentSet lone) {
+    c10::SmallVector<c10::TensorImpl*, 8> ports(code_->ports.size());
+    const size_t given = given_ - std::popcount(lone);
+    for (size_t p = 0; p < given; ++p)
+      ports[p] = call_.arguments[code_->ports[p].index].tensors[entry_];
+    Row& row = plan_.rows.emplace_back(Row{.code = code_, .numel = c10::multiply_integers(sizes)});
+    c10::DimVector reduced_shape;
+    WalkOrder order{.row_major = code_->row_major, .free = !code_->reduces && !code_->draws};
     c10::SmallVector<c10::TensorImpl*, 8> shaping;
     for (size_t p = 0; p < given; ++p) {
-      const int argument = program_->ports[p].index;
+      const int argument = code_->ports[p].index;
       if (graph_.parameters[argument].written) order.lead = p;
       const auto shapes = [&](const Graph::Sink& sink) {
         return graph_.nodes[sink.node].shape & only(argument);
@@ -281,8 +328,18 @@ class Planner {
     }
     c10::SmallVector<Strides, 4> strides;
     for (const c10::TensorImpl* port : ports) strides.push_back(strides_of(*port, sizes.size()));
-    set_layout(plan_, row, strides, sizes, order);
-    return nullptr;
+    if (!ports.empty()) set_layout(plan_, row, strides, sizes, order);
+    finish_row(row, ports.data(), reduced_shape);
+    // A result that comes from lone elements has their dimensions.
+    for (int output = 0; const auto [node, argument] : graph_.sinks) {
+      if (!lone || argument >= 0) continue;
+      c10::TensorImpl& result = *planned_.results[output++][entry_].unsafeGetTensorImpl();
+      for (int a : graph_.used) {
+        const bool shapes = lone & graph_.nodes[node].shape & only(a);
+        if (shapes && result.dim() < call_.arguments[a].tensors[entry_]->dim())
+          result.set_sizes_contiguous(call_.arguments[a].tensors[entry_]->sizes());
+      }
+    }
   }
 
   c10::DimVector format_strides(c10::IntArrayRef sizes) const {
@@ -303,8 +360,8 @@ class Planner {
   }
 
   void add_outputs(c10::TensorImpl** ports, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
-    for (size_t p = 0; p < program_->ports.size(); ++p) {
-      if (program_->ports[p].fresh) ports[p] = add_output(program_->ports[p], sizes, strides);
+    for (size_t p = 0; p < code_->ports.size(); ++p) {
+      if (code_->ports[p].fresh) ports[p] = add_output(code_->ports[p], sizes, strides);
     }
   }
 
@@ -324,27 +381,18 @@ class Planner {
   // Such a storage moves when it is first asked for memory to write. If an earlier entry reads it,
   // it appears twice and the call comes here, where all addresses are taken again.
   [[gnu::noinline]] void resolve_sharing() {
+    planned_.sharing = find_sharing(call_);
+    std::vector<Row> kept;
     for (const Row& row : plan_.rows) {
       entry_ = row.entry;
-      for (size_t p = 0; p < given_; ++p)
-        plan_.data[row.data + p] = address(*columns_[p].tensors[entry_], row.program->ports[p]);
-    }
-    const std::vector<Sharing> sharing = find_sharing(call_, plan_);
-    // Scalars have been read already, so an entry cannot see what an earlier one writes to them.
-    const bool writes_scalars = std::ranges::any_of(
-        graph_.written, [&](int a) { return graph_.parameters[a].role == Role::Scalar; });
-    std::vector<Row> kept;
-    for (size_t r = 0; r < sharing.size(); ++r) {
-      const Row& row = plan_.rows[r];
-      if (sharing[r] == Sharing::WithinEntry) {
-        planned_.handed.push_back({row.entry, "its tensors share memory with each other"});
-      } else if (sharing[r] == Sharing::AcrossEntries && writes_scalars) {
-        planned_.handed.push_back({row.entry, "it shares memory with another entry"});
+      for (size_t p = 0; const Port& port : row.code->ports) {
+        if (!port.fresh)
+          plan_.data[row.data + p++] = address(*call_.arguments[port.index].tensors[entry_], port);
+      }
+      if (planned_.sharing[entry_].within) {
+        planned_.handed.push_back({entry_, "its tensors share memory with each other"});
       } else {
         kept.emplace_back(row).repeats = false;  // the row before may be gone
-        if (sharing[r] == Sharing::None) continue;
-        planned_.ordered.resize(call_.entries);
-        planned_.ordered[row.entry] = true;
       }
     }
     plan_.rows = std::move(kept);
@@ -356,7 +404,9 @@ class Planner {
   PlannedCall planned_;
   Plan& plan_ = planned_.plan;
   Signature signature_;
-  const Program* program_ = nullptr;  // for signature_, or null if that has changed
+  const Program* program_ = nullptr;  // for signature_
+  const Code* code_ = nullptr;        // for program_, unless there is a reason_
+  const char* reason_ = nullptr;      // why entries of this kind are handed over
   c10::SmallVector<Column, 8> columns_;
   size_t given_ = 0;  // how many of them are ports
   CellReader cells_{call_, plan_};
@@ -369,5 +419,18 @@ class Planner {
 }  // namespace
 
 PlannedCall plan_call(const Call& call) { return Planner(call).run(); }
+
+const Program* program_of(const Call& call, size_t entry) {
+  Signature signature = blank_signature(call);
+  for (int a : call.graph.used) {
+    const Level level = call.is_swept(a) ? Level::Element : Level::Entry;
+    const std::optional<Type> type = entry < call.entries
+                                         ? type_of(call, a, entry)
+                                         : Type{DType::F32, Category::Dimensioned, level};
+    if (!type || !call.graph.native) return nullptr;
+    signature.set(a, *type);
+  }
+  return &program_for(call.graph, signature, entry);
+}
 
 }  // namespace foreach

@@ -1,24 +1,39 @@
 // Checks every entry of a call and decides how it runs. Nothing is written here.
 #pragma once
 
-#include "core/plan.h"
+#include "cpu/plan.h"
 #include "plan/call.h"
+#include "plan/overlap.h"
 
 namespace foreach {
 
+// An entry that the CPU kernels do not take.
 struct HandedEntry {
   size_t entry;
   const char* reason;
+  const Program* program;  // null if a dtype has no kernels
+};
+
+// Entries that may all run at once.
+struct Turn {
+  std::span<const HandedEntry> handed;
+  std::span<const Row> rows;
 };
 
 struct PlannedCall {
   Plan plan;
-  std::vector<HandedEntry> handed;  // left to PyTorch, in list order
-  std::vector<bool> ordered;        // by entry; empty if none shares memory with another
+  std::vector<HandedEntry> handed;  // in list order
+  std::vector<Sharing> sharing;     // by entry; empty if no memory is shared
   Results results;
   std::vector<Word> gathered;  // by entry, for a graph that stacks or totals
+
+  Sharing sharing_of(size_t entry) const { return sharing.empty() ? Sharing{} : sharing[entry]; }
 };
 
 PlannedCall plan_call(const Call& call);
+
+// The program for one entry, or for float32 tensors if there is none. Null if a dtype has no
+// kernels.
+const Program* program_of(const Call& call, size_t entry);
 
 }  // namespace foreach

@@ -7,8 +7,9 @@
 
 #include <algorithm>
 
+#include "core/errors.h"
 #include "cpu/executor.h"
-#include "plan/errors.h"
+#include "plan/cells.h"
 #include "plan/gather.h"
 #include "plan/host.h"
 #include "plan/report.h"
@@ -36,14 +37,12 @@ class Run {
 
   Results finish() && {
     if (graph_.gather != Graph::Gather::None && !planned_.handed.empty()) {
-      return Host::instance->delegate("gather", call_);
+      return Host::instance->run_whole("gather", call_, planned_);
     }
-    if (!planned_.handed.empty()) handover_ = Host::instance->hand_over(call_, planned_.handed);
-    if (graph_.written.empty() || (planned_.handed.empty() && planned_.ordered.empty())) {
-      run_handed(0, planned_.handed.size());
+    if (planned_.handed.empty() && planned_.sharing.empty()) {
       run_rows(planned_.plan.rows);
     } else {
-      run_in_order_or_undo();
+      run_turns_or_undo();
     }
     if (active_report) report();
     if (graph_.gather != Graph::Gather::None) return {{gather_results(graph_, planned_)}};
@@ -67,37 +66,50 @@ class Run {
       bump_versions(call_.arguments[argument].tensors.data(), rows);
   }
 
-  void run_handed(size_t first, size_t last) {
-    if (first == last) return;
-    Results results = handover_(first, last);
-    for (size_t output = 0; output < results.size(); ++output) {
-      for (size_t i = first; i < last; ++i) {
-        planned_.results.at(output)[planned_.handed[i].entry] =
-            std::move(results[output].at(i - first));
+  // A call that writes is cut into stretches of the list, each with at most one entry that shares
+  // memory. What is handed over may hide memory, so no row moves past it.
+  std::vector<Turn> turns() const {
+    std::span<const HandedEntry> handed = planned_.handed;
+    std::span<const Row> rows = planned_.plan.rows;
+    if (graph_.written.empty()) return {{handed, rows}};
+    std::vector<Turn> turns;
+    size_t entry = 0;
+    const auto take = [&](auto& rest) {
+      size_t count = 0;
+      for (int sharing = 0; count < rest.size() && rest[count].entry == entry; ++entry, ++count) {
+        if ((sharing += planned_.sharing_of(entry).across) > 1) break;
       }
-    }
+      return std::exchange(rest, rest.subspan(count)).first(count);
+    };
+    while (entry < call_.entries) turns.push_back({take(handed), take(rows)});
+    return turns;
   }
 
-  // Cuts the list into stretches that are all handed over, or native with at most one entry that
-  // shares memory. Each stretch is free to run in parallel.
-  void run_in_order() {
-    const std::span<const Row> rows = planned_.plan.rows;
-    const std::vector<HandedEntry>& handed = planned_.handed;
-    for (size_t entry = 0, r = 0, h = 0; entry < call_.entries;) {
-      const size_t first_handed = h, first_row = r;
-      for (; h < handed.size() && handed[h].entry == entry; ++entry) ++h;
-      run_handed(first_handed, h);
-      for (int sharing = 0; r < rows.size() && rows[r].entry == entry; ++entry, ++r) {
-        if ((sharing += is_ordered(entry)) > 1) break;
+  void run_turns() {
+    const std::vector<Turn> turns = this->turns();
+    Host::Handover run_handed;
+    if (!planned_.handed.empty()) run_handed = Host::instance->hand_over(call_, planned_, turns);
+    for (size_t t = 0; t < turns.size(); ++t) {
+      Results results = turns[t].handed.empty() ? Results() : run_handed(t);
+      for (size_t output = 0; output < results.size(); ++output) {
+        for (size_t i = 0; const HandedEntry& handed : turns[t].handed)
+          planned_.results.at(output)[handed.entry] = std::move(results[output].at(i++));
       }
-      run_rows(rows.subspan(first_row, r - first_row));
+      for (const Row& row : turns[t].rows) {
+        if (planned_.sharing_of(row.entry).across)
+          CellReader(call_, planned_.plan).refresh(const_cast<Row&>(row));
+      }
+      run_rows(turns[t].rows);
     }
   }
 
   // An integer divisor may turn zero through an earlier entry's write, which no check can foresee.
-  void run_in_order_or_undo() {
-    const auto divides = [](const Row& row) { return row.program->divides_integers; };
-    if (std::ranges::none_of(planned_.plan.rows, divides)) return run_in_order();
+  void run_turns_or_undo() {
+    const auto divides = [](const Row& row) { return row.code->divides_integers; };
+    const bool is_ordered = std::ranges::any_of(planned_.sharing, &Sharing::across);
+    if ((!is_ordered && planned_.handed.empty()) ||
+        std::ranges::none_of(planned_.plan.rows, divides))
+      return run_turns();
     const c10::NoGradGuard no_grad;
     std::vector<std::pair<at::Tensor, at::Tensor>> backups;
     for (int argument : graph_.written) {
@@ -107,26 +119,22 @@ class Run {
       }
     }
     try {
-      run_in_order();
+      run_turns();
     } catch (...) {
       for (const auto& [tensor, backup] : backups) tensor.copy_(backup);
       throw;
     }
   }
 
-  bool is_ordered(size_t entry) const {
-    return !planned_.ordered.empty() && planned_.ordered[entry];
-  }
-
   void report() const {
     CallReport& report = active_report->emplace_back(CallReport{graph_.name, threads_});
     report.entries.resize(call_.entries, {"dense", ""});
     for (const Row& row : planned_.plan.rows) {
-      const auto& ports = row.program->ports;
+      const auto& ports = row.code->ports;
       const auto differs = [&](const Port& port) {
         return !port.fresh && port.dtype != ports[0].dtype;
       };
-      if (is_ordered(row.entry)) {
+      if (planned_.sharing_of(row.entry).across) {
         report.entries[row.entry] = {"ordered", "it shares memory with another entry"};
       } else if (row.layout >= 0) {
         report.entries[row.entry] = {"tiled", "strided or broadcast"};
@@ -134,13 +142,13 @@ class Run {
         report.entries[row.entry] = {"tiled", "mixed dtypes"};
       }
     }
-    for (const auto [entry, reason] : planned_.handed) report.entries[entry] = {"pytorch", reason};
+    for (const HandedEntry& handed : planned_.handed)
+      report.entries[handed.entry] = {"pytorch", handed.reason};
   }
 
   const Call& call_;
   const Graph& graph_;
   PlannedCall planned_;
-  Host::Handover handover_;
   int threads_ = 0;
 };
 
@@ -149,8 +157,9 @@ class Run {
 Results run(const Call& call) { return Run(call).finish(); }
 
 Results differentiate(const Call& call) {
-  if (!call.graph.written.empty()) plan_call(call);  // only to raise before anything is written
-  return Host::instance->delegate("differentiate", call);
+  // A call that writes is planned to raise before anything is written, and to find shared memory.
+  const PlannedCall planned = call.graph.written.empty() ? PlannedCall() : plan_call(call);
+  return Host::instance->run_whole("differentiate", call, planned);
 }
 
 }  // namespace foreach

@@ -5,7 +5,7 @@
 
 #include <bit>
 
-#include "plan/errors.h"
+#include "core/errors.h"
 
 namespace foreach {
 namespace {
@@ -16,9 +16,12 @@ class ShapeRules {
  public:
   ShapeRules(const Call& call, size_t entry) : call_(call), graph_(call.graph), entry_(entry) {}
 
-  EntryShape run() && {
+  EntryShape run(ArgumentSet lone) && {
     for (const auto [node, argument] : graph_.sinks) {
       const ArgumentSet sources = lists_in(graph_.nodes[node].shape);
+      const bool writes_lone = argument >= 0 && (lone & only(argument));
+      if (lone && !(sources & ~lone) && (argument < 0 || writes_lone)) continue;
+      if (writes_lone) result_.reason = "a lone element is written in a sweep";
       if (argument < 0) {
         if (sources) sweep(broadcast(sources));
       } else if (graph_.parameters[argument].role == Role::Out) {
@@ -84,14 +87,14 @@ class ShapeRules {
       if (call_.arguments[target].tensors[entry_]->numel() != 0) {
         fail(graph_.name, describe(target), ", but the result has ", shape_text(shape));
       }
-      result_.obstacle = "an empty out tensor is resized";
+      result_.reason = "an empty out tensor is resized";
     }
     sweep(shape);
   }
 
   void sweep(const c10::DimVector& shape) {
     if (std::exchange(seen_, true) && shape != result_.sizes) {
-      result_.obstacle = "its results and reductions differ in shape";
+      result_.reason = "its results and reductions differ in shape";
     }
     result_.sizes = shape;
   }
@@ -105,7 +108,9 @@ class ShapeRules {
 
 }  // namespace
 
-EntryShape entry_shape(const Call& call, size_t entry) { return ShapeRules(call, entry).run(); }
+EntryShape entry_shape(const Call& call, size_t entry, ArgumentSet lone) {
+  return ShapeRules(call, entry).run(lone);
+}
 
 uint64_t reduced_dims(const Call& call, size_t entry, int64_t rank) {
   const Graph& graph = call.graph;

@@ -5,12 +5,17 @@
 
 namespace foreach {
 
-// Whether it is just strided CPU memory: no other device or layout, no lazy bit, no wrapper.
-inline bool is_plain(const c10::TensorImpl& tensor) {
+// Whether it is just strided memory of this back end: no other layout, no lazy bit, no wrapper.
+inline bool is_plain(const c10::TensorImpl& tensor, c10::DispatchKey key = c10::DispatchKey::CPU) {
   using c10::DispatchKey;
-  constexpr c10::DispatchKeySet kHarmless(
-      {DispatchKey::AutogradFunctionality, DispatchKey::ADInplaceOrView, DispatchKey::AutocastCPU});
-  return tensor.key_set() - kHarmless == c10::DispatchKeySet(DispatchKey::CPU);
+  constexpr c10::DispatchKeySet kHarmless({DispatchKey::AutogradFunctionality,
+                                           DispatchKey::ADInplaceOrView, DispatchKey::AutocastCPU,
+                                           DispatchKey::AutocastCUDA});
+  return tensor.key_set() - kHarmless == c10::DispatchKeySet(key);
+}
+
+inline bool is_memory(const c10::TensorImpl& tensor) {
+  return is_plain(tensor) || is_plain(tensor, c10::DispatchKey::CUDA);
 }
 
 inline constexpr const char* kNoKernels = "a dtype without kernels";
@@ -34,6 +39,13 @@ inline int64_t extent_of(const c10::TensorImpl& tensor) {
     extent += (tensor.sizes()[d] - 1) * tensor.strides()[d];
   }
   return extent;
+}
+
+// A storage may have been freed under its tensors, as FSDP does.
+inline bool holds_its_elements(const c10::TensorImpl& tensor) {
+  const size_t end = tensor.storage_offset() + extent_of(tensor);
+  return tensor.numel() == 0 ||
+         (end * tensor.itemsize() <= storage_of(tensor).nbytes() && storage_of(tensor).data());
 }
 
 // The first element of a plain tensor, whose elements have this size; null if it is empty.

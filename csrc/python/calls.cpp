@@ -8,13 +8,13 @@
 
 #include <algorithm>
 
+#include "compiler/dtypes.h"
 #include "dispatch/bind.h"
-#include "lists/routine.h"
-#include "plan/dtypes.h"
 #include "plan/planner.h"
 #include "plan/run.h"
 #include "plan/tensors.h"
 #include "python/entry.h"
+#include "routines/routine.h"
 
 namespace foreach {
 namespace {
@@ -285,16 +285,22 @@ py::object plan_graph(PyArguments arguments) {
   const PlannedCall planned = plan_call(parser.finish(graph));
   py::list passes;
   if (planned.plan.rows.empty()) return std::move(passes);
-  for (const Pass& pass : planned.plan.rows[0].program->passes) {
+  for (const Pass& pass : planned.plan.rows[0].code->passes) {
     int bytes = 0;
     for (const Pass::Access& access : pass.accesses)
       bytes += access.size * (access.reads + access.writes);
-    passes.append(py::make_tuple(bytes, pass.code.size(), pass.buffers));
+    passes.append(py::make_tuple(bytes, pass.instructions.size(), pass.buffers));
   }
   return std::move(passes);
 }
 
-py::object program_of(PyArguments arguments) {
+py::object typed_program(PyArguments arguments) {
+  Parser parser;
+  TORCH_CHECK(parser.add_all(arguments.subspan(1)));
+  return describe_program(program_of(parser.finish(graph_in(arguments)), 0));
+}
+
+py::object graph_text(PyArguments arguments) {
   const auto [op, variant] = op_and_variant(arguments);
   const auto fields = std::span(fields_of(op)).subspan(op.operands + op.parameters);
   TORCH_CHECK(arguments.size() == 3 + fields.size());

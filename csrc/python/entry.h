@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "core/program.h"
 #include "python/objects.h"
 
 namespace foreach {
@@ -20,12 +21,13 @@ py::object run_graph(PyArguments arguments);
 
 // run_traced(traces, lists, scalars, runs), in calls.cpp: the whole of a usual call of a @fuse
 // function or, unless it `runs`, its checks.
-// `traces` maps a key, which _fuse.py describes, to a graph handle and the numbers to append.
+// `traces` maps a key, which _tracing/fuse.py describes, to a graph handle and the numbers to
+// append.
 py::object run_traced(PyArguments arguments);
 
 // routine(name, names of the lists, lists, options, outs, below autograd), in calls.cpp. It returns
-// a tuple, or a list with None for each declined result. It returns NotImplemented if `outs` do
-// not fit or, unless below autograd, if a mode or autograd must see the call.
+// a tuple, or a list with None for each result that is handed over. It returns NotImplemented if
+// `outs` do not fit or, unless below autograd, if a mode or autograd must see the call.
 py::object run_routine(PyArguments arguments);
 
 // are_plain(*arguments), in calls.cpp: whether the kernels could read all of their values.
@@ -36,8 +38,14 @@ py::object are_plain(PyArguments arguments);
 // buffers.
 py::object plan_graph(PyArguments arguments);
 
-// program(op index, variant, absent fields as bits, *options), in calls.cpp.
-py::object program_of(PyArguments arguments);
+// program(graph handle, *arguments), in calls.cpp: that of the first entry, or None.
+py::object typed_program(PyArguments arguments);
+
+// The same object each time, or None for null; in programs.cpp.
+py::object describe_program(const Program* program);
+
+// text(op index, variant, absent fields as bits, *options), in calls.cpp: that of its graph.
+py::object graph_text(PyArguments arguments);
 
 // set_host(module), in host.cpp.
 py::object set_host(PyArguments arguments);

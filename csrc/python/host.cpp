@@ -1,13 +1,17 @@
-// The engine's calls back into Python, which land in torch_foreach/_host.py.
+// The engine's calls back into Python, which land in torch_foreach/_backends/host.py.
 #include "plan/host.h"
 
+#include <pybind11/stl.h>
+
+#include "plan/batches.h"
 #include "python/entry.h"
 
 namespace foreach {
 namespace {
 
-// The graph's text, the forms of its arguments, and their values.
-py::tuple describe(const Call& call) {
+// The graph's text, the forms of its arguments, their values, the entries whose own tensors share
+// memory, and whether any shares some with another.
+py::tuple describe(const Call& call, const PlannedCall& planned) {
   std::string forms;
   py::list values;
   for (const Argument& argument : call.arguments) {
@@ -19,7 +23,22 @@ py::tuple describe(const Call& call) {
     values.append(each ? py::object(items) : py::object(items[0]));
     forms += static_cast<char>(argument.form);
   }
-  return py::make_tuple(call.graph.text, forms, values);
+  py::set aliased;
+  for (size_t entry = 0; entry < planned.sharing.size(); ++entry) {
+    if (planned.sharing[entry].within) aliased.add(entry);
+  }
+  const bool is_ordered = std::ranges::any_of(planned.sharing, &Sharing::across);
+  return py::make_tuple(call.graph.text, forms, values, aliased, is_ordered);
+}
+
+py::list describe(const Call& call, const PlannedCall& planned, const Turn& turn) {
+  const auto class_of = [](c10::TensorImpl* tensor) -> const void* {
+    return Py_TYPE(to_python(own(tensor)).ptr());
+  };
+  py::list batches;
+  for (const auto& [entries, layout, program] : batches_of(call, planned, turn, class_of))
+    batches.append(py::make_tuple(entries, static_cast<int>(layout), describe_program(program)));
+  return batches;
 }
 
 Results results_from(const py::object& outputs) {
@@ -39,24 +58,27 @@ class PythonHost final : public Host {
  public:
   explicit PythonHost(py::handle module) : module_(module.inc_ref()) {}
 
-  Handover hand_over(const Call& call, std::span<const HandedEntry> entries) override {
+  Handover hand_over(const Call& call, const PlannedCall& planned,
+                     std::span<const Turn> turns) override {
     const py::gil_scoped_acquire gil;
-    py::list indices;
-    for (const HandedEntry& handed : entries) indices.append(handed.entry);
+    py::list batches;
+    for (const Turn& turn : turns) batches.append(describe(call, planned, turn));
     const std::shared_ptr<PyObject> pending(
-        module_.attr("hand_over")(*describe(call), indices).release().ptr(), [](PyObject* object) {
+        module_.attr("hand_over")(describe(call, planned), batches).release().ptr(),
+        [](PyObject* object) {
           const py::gil_scoped_acquire gil;
           Py_DECREF(object);
         });
-    return [pending](size_t first, size_t last) {
+    return [pending](size_t turn) {
       const py::gil_scoped_acquire gil;
-      return results_from(py::handle(pending.get())(first, last));
+      return results_from(py::handle(pending.get())(turn));
     };
   }
 
-  Results delegate(const char* name, const Call& call) override {
+  Results run_whole(const char* name, const Call& call, const PlannedCall& planned) override {
     const py::gil_scoped_acquire gil;
-    return results_from(module_.attr(name)(*describe(call)));
+    const py::list batches = describe(call, planned, {planned.handed});
+    return results_from(module_.attr(name)(describe(call, planned), batches));
   }
 
   void unlocked(c10::function_ref<void()> work) override {

@@ -26,8 +26,8 @@ py::object table(PyArguments) {
     }
     const auto [kind, ulps, floor] = op.accuracy;
     rows.append(py::make_tuple(op.name, op.family, op.summary, static_cast<int>(op.kind), op.domain,
-                               py::make_tuple(static_cast<int>(kind), ulps, floor), fields,
-                               overloads_by_op[index_of(op)]));
+                               op.has(kDraws), py::make_tuple(static_cast<int>(kind), ulps, floor),
+                               fields, overloads_by_op[index_of(op)]));
   }
   return std::move(rows);
 }
@@ -92,7 +92,8 @@ PyMODINIT_FUNC PyInit__C() {
   static PyMethodDef methods[] = {method<call_op>("call"),
                                   method<run_graph>("run"),
                                   method<plan_graph>("plan"),
-                                  method<program_of>("program"),
+                                  method<typed_program>("program"),
+                                  method<graph_text>("text"),
                                   method<set_host>("set_host"),
                                   method<collect>("collect"),
                                   method<hold>("hold"),

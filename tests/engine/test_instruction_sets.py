@@ -10,19 +10,16 @@ import torch
 from support import each
 
 import torch_foreach as fe
-from torch_foreach._native import native
+from torch_foreach._core.native import native
 
 PACKAGE = Path(fe.__file__).parent
-OP_TESTS = [
-    Path(__file__).parents[1] / part
-    for part in ("ops", "routines/test_movement.py", "routines/test_rows.py")
-]
+OP_TESTS = [Path(__file__).parents[1] / part for part in ("ops",)]
 # Each library's ATEN_CPU_CAPABILITY, from the least to the best.
 LEVELS = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 
 RUN_TESTS = """
 import sys, pytest
-from torch_foreach._native import native
+from torch_foreach._core.native import native
 assert native.instruction_set() == sys.argv[1], native.instruction_set()
 sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider", *sys.argv[2:]]))
 """

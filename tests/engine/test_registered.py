@@ -7,8 +7,8 @@ import torch
 from support import Case, assert_same, clones, each, operands, refused, usual_dtype
 
 import torch_foreach as fe
-from torch_foreach._describe import function_name
-from torch_foreach._table import COMPOSED, FUNCTIONAL, IN_PLACE, OUT, PUBLIC
+from torch_foreach._core.table import COMPOSED, FUNCTIONAL, IN_PLACE, OUT, PUBLIC
+from torch_foreach._ops.describe import function_name
 
 OVERLOADS = [(op, overload) for op in PUBLIC for overload in op.overloads]
 

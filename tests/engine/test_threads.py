@@ -12,7 +12,7 @@ import torch
 from support import assert_same, clones, each, output_of, samples, threads
 
 import torch_foreach as fe
-from torch_foreach._native import native
+from torch_foreach._core.native import native
 
 WORKLOADS = json.loads((Path(__file__).parents[2] / "benchmarks" / "workloads.json").read_text())
 SIZES = [(3,), (100_003,), (0,), (700, 301), (64,), (40_000,)]

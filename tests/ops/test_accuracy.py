@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import ELEMENTWISE_CASES, each, output_of
 
-from torch_foreach._table import FLOATS, OPS, ULP_OF_TERMS
+from torch_foreach._core.table import FLOATS, OPS, ULP_OF_TERMS
 
 CASES = [
     c for c in ELEMENTWISE_CASES if c.op.domain & FLOATS and c.name not in ("where", "nan_to_num")

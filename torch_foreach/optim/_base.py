@@ -10,21 +10,22 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from .._api import FUNCTIONS
-from .._ema import EMA
-from .._native import native
-from .._private_torch import (
+from .._core.native import native
+from .._core.private_torch import (
     is_step_observed,
     mark_as_wrapped,
     never_compiled,
     set_grad_enabled,
     version_of,
 )
-from .._routines.creation import empty_like
+from .._ops.api import FUNCTIONS
+from .._ops.routines.creation import empty_like
 from . import _checkpoint
+from ._ema import EMA
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
 from ._ranks import is_distributed, norm_over
-from ._update import GOLDEN, Batch, Rule, describe, merged
+from ._rounding import GOLDEN
+from ._update import Batch, Rule, describe, merged
 
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 

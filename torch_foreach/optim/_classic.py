@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._fuse import fuse
+from .._tracing.fuse import fuse
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, decayed, is_off, rounding_once
 from ._options import Group, checked

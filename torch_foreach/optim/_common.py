@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._fuse import Fused, fuse
-from .._symbol import Symbol
+from .._tracing.fuse import Fused, fuse
+from .._tracing.symbol import Symbol
 from ._base import FusedOptimizer
 from ._options import Group, check_numbers
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._api import FUNCTIONS
+from .._ops.api import FUNCTIONS
 
 
 def is_distributed() -> bool:

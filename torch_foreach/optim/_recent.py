@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api import FUNCTIONS
+from .._ops.api import FUNCTIONS
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, decayed, rounding_once
 from ._options import Group, checked

@@ -5,17 +5,17 @@ import inspect
 import itertools
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .._clip import clip_factor
-from .._ema import moved_towards
-from .._fuse import VARIANT_TYPES, Fused, kernel
-from .._symbol import FuseError
+from .._ops.clip import clip_factor
+from .._tracing.fuse import VARIANT_TYPES, Fused, kernel
+from .._tracing.symbol import FuseError
+from ._ema import moved_towards
+from ._rounding import stochastic
 
-GOLDEN = 0x9E3779B97F4A7C15  # spreads small integers over all the bits of a key
 _SELECTING = frozenset(VARIANT_TYPES)
 
 
@@ -63,12 +63,6 @@ def _joined(parts: list[Batch]) -> Batch:
     return tuple(map(join, zip(*all_lists, strict=True))), options
 
 
-def _rounding_keys(key: Any, count: Any, entry: Any) -> Iterator[int]:
-    """A key for each rounding in the rule, which no other entry or step has."""
-    for n in itertools.count():
-        yield (key + (count << 36) + entry * 64 + (n % 64 + n // 64 * GOLDEN) % 2**62).node
-
-
 def _rebound_names(function: Any) -> set[str]:
     """The local names that the function assigns to, other than with `+=` and its like."""
     names: set[str] = set()
@@ -109,9 +103,6 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
         grad = -grad if "grad.negated" in own else grad.clone()
         if "clip.norm" in own:
             grad = grad * clip_factor(own["clip.norm"], own["clip.bound"])
-        if "rounding.key" in own:
-            parts = (own[f"rounding.{part}"] for part in ("key", "count", "entry"))
-            param.builder.rounding_keys = _rounding_keys(*parts)
         counters = {key: options[key] for key in scalars if key in options}
         copies = {key: symbol.to(torch.float64, copy=True) for key, symbol in counters.items()}
         if "step" in copies:
@@ -134,4 +125,10 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
     named = [own[0].replace(name=key) for key in names]
     update.__signature__ = inspect.Signature([*named, own[-1].replace(name="_")])  # type: ignore[attr-defined]
     betas = tuple((key, int(key[4:]) - 1) for key in keywords if re.fullmatch("beta[1-9]", key))
-    return Rule(kernel(update), tuple(positional[2:]), keywords, (*scalars, *positional[2:]), betas)
+    return Rule(
+        kernel(update, stochastic),
+        tuple(positional[2:]),
+        keywords,
+        (*scalars, *positional[2:]),
+        betas,
+    )

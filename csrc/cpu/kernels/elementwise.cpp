@@ -151,7 +151,7 @@ struct Kernels {
 
   template <DType type>
   static void add_type(OpKernels& kernels) {
-    if constexpr (computes_in(op, type)) {
+    if constexpr (computes_in(op, type) && !op.has(kDraws)) {
       kernels.elementwise[index_of(type)] = native<formats::Storage<type>>;
     }
   }

@@ -4,6 +4,7 @@
 #include "ops/activation.h"
 #include "ops/logic.h"
 #include "ops/op.h"
+#include "ops/random.h"
 
 namespace foreach::kernels {
 

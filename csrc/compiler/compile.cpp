@@ -1,0 +1,329 @@
+// Chooses compute types, inserts conversions, merges multiply-adds, and divides the values into
+// passes; see Note [Passes].
+#include "compiler/compile.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+
+#include "compiler/dtypes.h"
+
+namespace foreach {
+namespace {
+
+using Kind = Node::Kind;
+
+std::pair<double, double> finite_range(DType type) {
+  constexpr double kHighest[kDTypes] = {std::numeric_limits<float>::max(),
+                                        std::numeric_limits<double>::max(),
+                                        INT32_MAX,
+                                        0x1p63,
+                                        1,
+                                        INT8_MAX,
+                                        UINT8_MAX,
+                                        INT16_MAX,
+                                        UINT16_MAX,
+                                        UINT32_MAX,
+                                        65504,
+                                        0x1.fep127,
+                                        448,
+                                        57344};
+  const double highest = kHighest[index_of(type)];
+  // PyTorch lets a negative number wrap around into an unsigned type.
+  const bool signed_integer = !is_floating(type) && c10::isSignedType(scalar_type(type));
+  return {-highest - signed_integer, highest};
+}
+
+constexpr const Op& row(std::string_view name) { return kOps[op_index(name)]; }
+
+class Compiler {
+ public:
+  Compiler(const Graph& graph, const Signature& signature, size_t entry)
+      : graph_(graph),
+        checks_divisors_(signature.checks_divisors()),
+        types_(infer_types(graph, signature, entry)),
+        values_(types_.size()),
+        uses_(types_.size()) {}
+
+  Program run() && {
+    // A node that only lends its dtype or its shape is never computed.
+    for (const auto [n, argument] : graph_.sinks) ++uses_[n];
+    for (int n = graph_.nodes.size(); n--;) {
+      for (int input : uses_[n] ? inputs_read(graph_.nodes[n]) : std::span<int>()) ++uses_[input];
+    }
+    for (int argument : graph_.used) declare(argument);
+    for (size_t n = 0; n < graph_.nodes.size(); ++n) {
+      if (uses_[n] && graph_.nodes[n].argument < 0) values_[n] = compute(n);
+      program_.node_types.push_back(types_[n].dtype);
+    }
+    std::vector<Program::Store> stores;
+    for (const auto [n, argument] : graph_.sinks) add_sink(n, argument, stores);
+    divide(std::move(stores));
+    return std::move(program_);
+  }
+
+ private:
+  const Value& value(int v) const { return program_.values[v]; }
+  bool is_swept(int v) const { return value(v).level == Level::Element; }
+  bool applies(int v, std::string_view name) const {
+    return is_swept(v) && value(v).op && value(v).op->name == name;
+  }
+
+  static std::span<const int> inputs_read(const Node& node) {
+    if (node.kind == Kind::Highest || node.kind == Kind::Lowest) return {};
+    const size_t count = node.op ? node.inputs.size() - node.op->has(kDraws) : !node.inputs.empty();
+    return std::span(node.inputs).first(count);
+  }
+
+  void declare(int argument) {
+    const int n = graph_.parameters[argument].node;
+    const Port port{types_[n].dtype, false, argument};
+    values_[n] =
+        add({Value::Kind::Argument, port.dtype, {}, nullptr, Word(argument), types_[n].level});
+    if (types_[n].is_scalar()) return program_.scalar_inputs.push_back({port, values_[n]});
+    program_.ports.push_back(port);
+  }
+
+  void add_sink(int n, int argument, std::vector<Program::Store>& stores) {
+    const Type type = types_[argument < 0 ? n : graph_.parameters[argument].node];
+    Port port{type.dtype, argument < 0, argument};
+    if (port.fresh) {
+      port.index = program_.result_types.size();
+      program_.result_types.push_back(type.dtype);
+    }
+    if (type.is_scalar()) {
+      if (graph_.gather != Graph::Gather::None) port.dtype = wide_type(port.dtype);
+      return program_.scalar_outputs.push_back({port, as(values_[n], port.dtype)});
+    }
+    std::vector<Port>& ports = program_.ports;
+    const auto at = port.fresh ? ports.insert(ports.end(), port)
+                               : std::ranges::find(ports, argument, &Port::index);
+    stores.push_back({spread(values_[n], port.dtype), static_cast<int>(at - ports.begin())});
+  }
+
+  void divide(std::vector<Program::Store> stores) {
+    std::vector<int> roots = program_.divisors;
+    for (const ScalarPort& scalar : program_.scalar_inputs) roots.push_back(scalar.value);
+    for (const ScalarPort& scalar : program_.scalar_outputs) roots.push_back(scalar.value);
+    int passes = 0;
+    for (int v : roots) passes = std::max(passes, value(v).stage);
+    // Nothing is written before every divisor has been checked.
+    for (const auto [v, port] : stores) {
+      roots.push_back(v);
+      passes = std::max(passes, value(v).stage + 1);
+      for (int divisor : program_.divisors) passes = std::max(passes, value(divisor).stage + 1);
+    }
+    std::vector<std::vector<int>> pass_roots(passes);
+    for (int v : needed_for(roots, Level::List)) {
+      const bool reduces = value(v).op && value(v).op->kind == Op::Kind::Reduction;
+      if (!is_swept(v)) (reduces ? pass_roots[value(v).stage - 1] : program_.scalars).push_back(v);
+      program_.reduces |= reduces;
+      program_.draws |= value(v).op && value(v).op->has(kDraws);
+    }
+    for (const auto [v, port] : stores) pass_roots.back().push_back(v);
+    for (const std::vector<int>& own : pass_roots)
+      program_.passes.push_back({needed_for(own, Level::Element)});
+    if (passes) program_.passes.back().stores = std::move(stores);
+  }
+
+  // The roots and, in turn, those of their inputs that are at least this fine.
+  std::vector<int> needed_for(const std::vector<int>& roots, Level least) const {
+    std::vector<bool> needed(program_.values.size());
+    for (int v : roots) needed[v] = true;
+    std::vector<int> found;
+    for (int v = needed.size(); v--;) {
+      if (!needed[v]) continue;
+      found.push_back(v);
+      for (int input : value(v).inputs)
+        needed[input] = needed[input] || value(input).level >= least;
+    }
+    return {found.rbegin(), found.rend()};
+  }
+
+  int compute(int n) {
+    const Node& node = graph_.nodes[n];
+    const TypedNode& type = types_[n];
+    if (node.kind == Kind::Number) {
+      return type.dtype == DType::F64 ? constant(node.number.toDouble())
+                                      : constant(node.number.toLong());
+    }
+    if (node.kind == Kind::Highest || node.kind == Kind::Lowest) {
+      const auto [lowest, highest] = finite_range(types_[node.inputs[0]].dtype);
+      return constant(node.kind == Kind::Highest ? highest : lowest);
+    }
+    const int first = values_[node.inputs[0]];
+    switch (node.kind) {
+      case Kind::Apply: return node.op->has(kDraws) ? draw(node, type.dtype) : apply(n);
+      case Kind::Like:
+        require_fit(node.inputs[0], type.dtype);
+        return type.is_scalar() ? as(first, type.dtype) : spread(first, type.dtype);
+      case Kind::Widen: return first;
+      case Kind::Assign:
+        if (is_floating(type.dtype) && is_floating(value(first).dtype)) return first;
+        [[fallthrough]];
+      default: return as(first, type.dtype);
+    }
+  }
+
+  int draw(const Node& node, DType dtype) {
+    std::vector<int> inputs{as(values_[node.inputs.end()[-2]], DType::I64)};
+    if (node.op->typing == Typing::Noise) {
+      program_.row_major = true;
+    } else {
+      const int exact = values_[node.inputs[0]];
+      const bool is_narrow = is_floating(dtype) && !is_compute(dtype);
+      if (!is_narrow || value(exact).dtype == dtype || !is_swept(exact)) return as(exact, dtype);
+      inputs.insert(inputs.begin(), as(exact, DType::F32));
+    }
+    return add({Value::Kind::Apply, dtype, inputs, node.op, 0, Level::Element});
+  }
+
+  int apply(int n) {
+    const Node& node = graph_.nodes[n];
+    const TypedNode& type = types_[n];
+    const bool flips_bools = node.op->name == "bitwise_not" && type.common == DType::Bool;
+    const Op& op = flips_bools ? row("logical_not") : *node.op;
+    DType compute = compute_type(type.common);
+    if ((type.is_scalar() && !node.reduces()) || !computes_in(op, compute))
+      compute = wide_type(compute);
+
+    std::vector<int> inputs;
+    for (int input : node.inputs) {
+      const bool is_parameter = std::ssize(inputs) >= op.operands;
+      if (is_parameter || op.has(kNumbersFit)) require_fit(input, type.common);
+      inputs.push_back(is_parameter && node.reduces() ? as(values_[input], DType::F64)
+                                                      : operand(n, input, compute));
+    }
+    if (node.reduces()) {
+      const bool is_index = op.typing == Typing::Index;
+      program_.row_major |= is_index;
+      const int result = reduce(op, inputs, is_index ? DType::I64 : wide_type(compute));
+      return is_floating(type.dtype) ? result : as(result, type.dtype);
+    }
+    if (!is_floating(compute)) {
+      if (op.has(kDivides) && checks_divisors_) check_divisor(n);
+      if (op.has(kPower))
+        require(node.inputs[1], 0, INFINITY, "and integers cannot be raised to a negative power");
+    } else if (const auto simpler = type.is_scalar() ? std::nullopt : simplify(node, inputs)) {
+      return *simpler;
+    }
+    const int result = emit(op, inputs);
+    // Floats stay unrounded, and truth values are 0 or 1 already. Integers wrap around.
+    return is_floating(type.dtype) || op.typing == Typing::Bool ? result : as(result, type.dtype);
+  }
+
+  void check_divisor(int n) {
+    const int input = graph_.nodes[n].inputs[1];
+    program_.divides_integers = true;
+    program_.divisors.push_back(
+        types_[input].is_scalar()
+            ? operand(n, input, DType::I64)
+            : reduce(row("all"), {operand(n, input, compute_type(types_[n].common))}, DType::I64));
+  }
+
+  // Takes usual powers directly, and merges a product or a quotient into the sum that uses it.
+  std::optional<int> simplify(const Node& node, const std::vector<int>& inputs) {
+    const Node& last = graph_.nodes[node.inputs.back()];
+    if (last.kind != Kind::Number) return std::nullopt;
+    const double number = last.number.toDouble();
+    for (const auto& [power, name] :
+         {std::pair(2., "square"), {.5, "sqrt"}, {-.5, "rsqrt"}, {-1., "reciprocal"}}) {
+      if (node.op->name == "pow" && number == power) return emit(row(name), {inputs[0]});
+    }
+    const bool adds = node.op->name == "add";
+    if ((!adds && node.op->name != "sub") || number != 1) return std::nullopt;
+    for (int term = 1; term >= (adds ? 0 : 1); --term) {
+      const bool multiplies = applies(inputs[term], "mul");
+      if (!multiplies && !applies(inputs[term], "div")) continue;
+      const int rest = inputs[1 - term];
+      const int a = value(inputs[term]).inputs[0], b = value(inputs[term]).inputs[1];
+      if (multiplies && !is_swept(b)) return emit(*node.op, {rest, a, b});
+      if (!multiplies && uses_[node.inputs[term]] > 1) continue;  // it would divide twice
+      const Op& merged = row(multiplies ? "addcmul" : "addcdiv");
+      // Both start by scaling their first factor, so that step merges too, with the same bits.
+      if (adds && applies(a, "mul") && !is_swept(value(a).inputs[1]))
+        return emit(merged, {rest, value(a).inputs[0], b, value(a).inputs[1]});
+      return emit(merged, {rest, a, b, as(constant(adds ? 1.0 : -1.0), value(rest).dtype)});
+    }
+    return std::nullopt;
+  }
+
+  // Input `input` of node n, in the compute type. As in PyTorch, an integer that is wider than
+  // the op's dtype first wraps around into it.
+  int operand(int n, int input, DType compute) {
+    const DType common = types_[n].common;
+    const bool may_wrap = !is_floating(common) && types_[input].category != Category::Dimensioned;
+    return as(may_wrap ? as(values_[input], common) : values_[input], compute);
+  }
+
+  void require(int n, double lowest, double highest, const char* complaint) {
+    const int argument = graph_.nodes[n].argument;
+    if (argument >= 0 && types_[n].category == Category::Number) {
+      program_.checks.push_back({argument, lowest, highest, complaint});
+    }
+  }
+
+  void require_fit(int n, DType dtype) {
+    if (is_floating(dtype) || dtype == DType::Bool) return;
+    const auto [lowest, highest] = finite_range(dtype);
+    require(n, lowest, highest, "which the entry's dtype cannot hold without overflow");
+  }
+
+  int emit(const Op& op, std::vector<int> inputs) {
+    if (op.name == "mul" && is_swept(inputs[1]) > is_swept(inputs[0]))
+      std::swap(inputs[0], inputs[1]);  // scalars last
+    return add({Value::Kind::Apply, value(inputs[0]).dtype, inputs, &op});
+  }
+
+  int reduce(const Op& op, const std::vector<int>& inputs, DType dtype) {
+    return add({Value::Kind::Apply, dtype, inputs, &op});
+  }
+
+  // A value for each element, in this dtype.
+  int spread(int v, DType dtype) {
+    if (is_swept(v)) return as(v, dtype);
+    return add({Value::Kind::Spread, dtype, {as(v, dtype)}, nullptr, 0, Level::Element});
+  }
+
+  int as(int v, DType dtype) {
+    if (value(v).dtype == dtype) return v;
+    if (!is_compute(value(v).dtype) && !is_compute(dtype)) v = as(v, compute_type(value(v).dtype));
+    return add({Value::Kind::Convert, dtype, {v}});
+  }
+
+  template <class T>
+  int constant(T number) {
+    const DType dtype = std::is_integral_v<T> ? DType::I64 : DType::F64;
+    return add({Value::Kind::Constant, dtype, {}, nullptr, std::bit_cast<Word>(number)});
+  }
+
+  // Its level and stage follow from its inputs. One that is there already is not added again.
+  int add(Value made) {
+    for (int input : made.inputs) {
+      made.level = std::max(made.level, value(input).level);
+      made.stage = std::max(made.stage, value(input).stage);
+    }
+    if (made.op && made.op->kind == Op::Kind::Reduction) made.level = Level::Entry, ++made.stage;
+    const auto [known, is_new] = known_.emplace(made, program_.values.size());
+    if (is_new) program_.values.push_back(std::move(made));
+    return known->second;
+  }
+
+  const Graph& graph_;
+  const bool checks_divisors_;
+  const std::vector<TypedNode> types_;
+  Program program_;
+  std::vector<int> values_, uses_;  // by node
+  std::map<Value, int> known_;
+};
+
+}  // namespace
+
+const Program& program_for(const Graph& graph, const Signature& signature, size_t entry) {
+  const std::lock_guard lock(graph.mutex);
+  std::unique_ptr<Program>& program = graph.programs[signature.key()];
+  if (!program) program = std::make_unique<Program>(Compiler(graph, signature, entry).run());
+  return *program;
+}
+
+}  // namespace foreach

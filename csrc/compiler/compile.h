@@ -1,0 +1,11 @@
+// From a graph and an entry's types to the program that computes it.
+#pragma once
+
+#include "compiler/typing.h"
+
+namespace foreach {
+
+// Compiles the graph on first use, and keeps the program for good. `entry` is for error messages.
+const Program& program_for(const Graph& graph, const Signature& signature, size_t entry);
+
+}  // namespace foreach

@@ -1,0 +1,227 @@
+// Parses graph text, and refuses any that is malformed; see Note [Graph text].
+#include "compiler/graph.h"
+
+#include <algorithm>
+#include <locale>
+#include <sstream>
+
+#include "compiler/dtypes.h"
+#include "core/errors.h"
+
+namespace foreach {
+namespace {
+
+using Kind = Node::Kind;
+using Role = Graph::Parameter::Role;
+
+template <class T>
+using Names = std::initializer_list<std::pair<std::string_view, T>>;
+
+template <class T>
+std::optional<T> look_up(std::string_view word, Names<T> names) {
+  for (const auto& [name, value] : names) {
+    if (name == word) return value;
+  }
+  return std::nullopt;
+}
+
+class Parser {
+ public:
+  explicit Parser(Graph& graph) : graph_(graph) {}
+
+  void parse() {
+    std::istringstream all(graph_.text);
+    while (std::getline(all, statement_, ';')) {
+      words_ = std::istringstream(statement_);
+      statement(word());
+      require(at_end(), "it has too many words");
+    }
+    statement_ = "the end";
+    require(!graph_.sinks.empty(), "it neither returns nor writes anything");
+    require(graph_.parameters.size() + graph_.outputs <= kMaxArguments, "it has more than ",
+            kMaxArguments, " arguments and outputs");
+    if (graph_.dims || graph_.gather != Graph::Gather::None) {
+      require(graph_.sinks.size() == 1 && graph_.outputs == 1 && graph_.reduction().reduces() &&
+                  std::ranges::count_if(graph_.nodes, &Node::reduces) == 1,
+              "dims, stack and total need one reduction, as the only result");
+      require(!graph_.dims || graph_.gather == Graph::Gather::None, "dims cannot be gathered");
+      const std::string_view op = graph_.reduction().op->name;
+      require(graph_.gather != Graph::Gather::Total || op == "sum" || op == "dot" || op == "norm" ||
+                  op == "all",
+              op, " has no total");
+    }
+  }
+
+ private:
+  void require(bool holds, const auto&... why) const {
+    if (!holds) fail<c10::ValueError>(graph_.name, "bad program at '", statement_, "': ", why...);
+  }
+
+  bool at_end() { return (words_ >> std::ws).eof(); }
+
+  std::string word() {
+    std::string next;
+    require(static_cast<bool>(words_ >> next), "a word is missing");
+    return next;
+  }
+
+  template <class T>
+  T number() {
+    const std::string text = word();
+    if constexpr (std::is_floating_point_v<T>) {
+      if (auto special = look_up<T>(text, {{"inf", INFINITY}, {"-inf", -INFINITY}, {"nan", NAN}})) {
+        return *special;
+      }
+    }
+    std::istringstream digits(text);
+    digits.imbue(std::locale::classic());
+    T value{};
+    require(digits >> value && digits.eof(), text, " is not a number");
+    return value;
+  }
+
+  int value() {
+    const auto index = number<int64_t>();
+    require(index >= 0 && index < std::ssize(graph_.nodes), "value ", index, " does not exist yet");
+    return index;
+  }
+
+  Node& add(Kind kind, int inputs) {
+    require(graph_.nodes.size() < kMaxNodes, "it has more than ", kMaxNodes, " operations");
+    Node node{kind};
+    while (inputs--) node.inputs.push_back(value());
+    return graph_.nodes.emplace_back(std::move(node));
+  }
+
+  void statement(const std::string& head) {
+    if (auto role = look_up<Role>(head, {{"list", Role::List},
+                                         {"operand", Role::Operand},
+                                         {"scalar", Role::Scalar},
+                                         {"out", Role::Out}})) {
+      graph_.parameters.push_back({word(), *role, static_cast<int>(graph_.nodes.size())});
+      add(Kind::Argument, 0).argument = graph_.parameters.size() - 1;
+    } else if (auto kind = look_up<Kind>(
+                   head, {{"as", Kind::As}, {"like", Kind::Like}, {"assign", Kind::Assign}})) {
+      add(*kind, 2);
+    } else if (head == "highest" || head == "lowest") {
+      add(head == "highest" ? Kind::Highest : Kind::Lowest, 1);
+    } else if (head == "widen") {
+      add(Kind::Widen, 1);
+    } else if (head == "int") {
+      add(Kind::Number, 0).number = number<int64_t>();
+    } else if (head == "float") {
+      add(Kind::Number, 0).number = number<double>();
+    } else if (head == "bool") {
+      add(Kind::Number, 0).number = number<int64_t>() != 0;
+    } else if (head == "to") {
+      const auto& dtypes = c10::getStringToDtypeMap();
+      const auto found = dtypes.find(word());
+      require(found != dtypes.end(), "there is no such dtype");
+      add(Kind::To, 1).dtype = found->second;
+    } else if (head == "return") {
+      graph_.sinks.push_back({value(), -1});
+      ++graph_.outputs;
+    } else if (head == "write") {
+      write();
+    } else if (!attribute(head)) {
+      const int row = op_index(head);
+      require(row >= 0 && kOps[row].kind != Op::Kind::Composed, "there is no such operation");
+      add(Kind::Apply, kOps[row].operands + kOps[row].parameters).op = &kOps[row];
+    }
+  }
+
+  void write() {
+    const int source = value(), argument = graph_.nodes[value()].argument;
+    require(argument >= 0, "only an argument can be written");
+    Graph::Parameter& parameter = graph_.parameters[argument];
+    require(!parameter.written && parameter.role != Role::Operand, "it cannot be written (again)");
+    parameter.written = true;
+    graph_.written.push_back(argument);
+    graph_.sinks.push_back({source, argument});
+  }
+
+  bool attribute(const std::string& head) {
+    using Format = c10::MemoryFormat;
+    if (head == "name") {
+      graph_.name = word();
+    } else if (head == "dims") {
+      for (graph_.dims.emplace(); !at_end();) graph_.dims->push_back(number<int64_t>());
+    } else if (head == "keepdim" || head == "ordered") {
+      (head == "keepdim" ? graph_.keepdim : graph_.ordered) = true;
+    } else if (head == "stack" || head == "total") {
+      graph_.gather = head == "stack" ? Graph::Gather::Stack : Graph::Gather::Total;
+    } else if (head == "format") {
+      graph_.format = look_up<Format>(word(), {{"contiguous_format", Format::Contiguous},
+                                               {"channels_last", Format::ChannelsLast},
+                                               {"channels_last_3d", Format::ChannelsLast3d}});
+      require(graph_.format.has_value(), "there is no such memory format");
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  Graph& graph_;
+  std::string statement_;
+  std::istringstream words_;
+};
+
+ArgumentSet shape_of(const Graph& graph, const Node& node) {
+  const auto input = [&](int k) { return graph.nodes[node.inputs[k]].shape; };
+  switch (node.kind) {
+    case Kind::Argument:
+      return graph.parameters[node.argument].role == Role::Scalar ? 0 : only(node.argument);
+    case Kind::To:
+    case Kind::Widen:
+    case Kind::As:
+    case Kind::Assign: return input(0);
+    case Kind::Like: return input(0) | input(1);
+    case Kind::Apply: {
+      if (node.op->typing == Typing::Last) return input(0);
+      ArgumentSet shape = 0;
+      for (size_t k = 0; k < node.inputs.size() && !node.reduces(); ++k) shape |= input(k);
+      return shape;
+    }
+    default: return 0;
+  }
+}
+
+void analyse(Graph& graph) {
+  for (Node& node : graph.nodes) node.shape = shape_of(graph, node);
+  for (const auto [node, argument] : graph.sinks) {
+    graph.nodes[node].live = true;
+    if (argument >= 0) graph.nodes[graph.parameters[argument].node].live = true;
+  }
+  int steps = 0, assigns = 0;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (!node->live) continue;
+    for (int input : node->inputs) graph.nodes[input].live = true;
+    if (node->kind == Kind::Argument) graph.used.insert(graph.used.begin(), node->argument);
+    if (node->kind == Kind::To && !native_dtype(node->dtype)) graph.native = false;
+    steps += node->kind == Kind::Apply;
+    assigns += graph.ordered && node->kind == Kind::Assign;
+  }
+  const Node* result = &graph.nodes[graph.sinks[0].node];
+  if (result->kind == Kind::Assign) result = &graph.nodes[result->inputs[0]];
+  graph.tolerates_alias = graph.sinks.size() == 1 && steps <= 1 && assigns <= 1;
+  graph.fills = graph.sinks.size() == 1 && steps == 0 && result->kind == Kind::Like &&
+                graph.nodes[result->inputs[0]].shape == 0;
+}
+
+}  // namespace
+
+const Graph& graph_from(std::string_view text) {
+  static std::mutex mutex;
+  static auto& graphs = *new std::unordered_map<std::string_view, std::unique_ptr<Graph>>;
+  const std::lock_guard lock(mutex);
+  if (const auto found = graphs.find(text); found != graphs.end()) return *found->second;
+  auto graph = std::make_unique<Graph>();
+  graph->text = text;
+  graph->name = "fused";
+  Parser(*graph).parse();
+  analyse(*graph);
+  const std::string_view key = graph->text;
+  return *(graphs[key] = std::move(graph));
+}
+
+}  // namespace foreach

@@ -1,0 +1,109 @@
+// A graph: what a call computes for one entry, before any dtype or shape is known.
+//
+// Note [Graph text]
+// Graphs travel as text, so that they can be an operator's argument and be exported. Exported
+// programs hold this text: statements may be added, but none may change its meaning.
+// Statements are separated by `;`. Those that make a value are numbered from 0, and V and W below
+// are such numbers.
+//
+//   name NAME         for error messages
+//   list NAME         an argument that is a list of tensors
+//   operand NAME      an argument that is a list of tensors, or a scalar
+//   scalar NAME       an argument that is a scalar
+//   out NAME          a list that is only written, and has the result's shape
+//   int 1, float 0.5, bool 1       a Python number
+//   OP V...           a row of the op table: its operands, then its parameters
+//   to DTYPE V        V converted to a dtype
+//   widen V           V converted to float32 if it is a narrower float
+//   as V W            V converted to W's dtype
+//   like V W          V converted to W's dtype, and broadcast against its shape
+//   assign V W        V as the result of an in-place op on W: it must cast, but is not yet rounded
+//   highest V, lowest V            the finite extremes of V's dtype
+//   return V          makes an output list
+//   write V W         stores V in the argument W, after everything has been read
+//   dims D..., keepdim             the one returned reduction covers these dimensions only
+//   stack, total      it is gathered into one 1-D tensor, or reduced again over the entries
+//   ordered           each assign to an argument is seen at once by others on the same memory
+//   format NAME       the memory format of the outputs
+#pragma once
+
+#include <c10/core/MemoryFormat.h>
+#include <c10/core/Scalar.h>
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "core/program.h"
+#include "ops/op.h"
+
+namespace foreach {
+
+inline constexpr int kMaxNodes = 4096;
+
+using ArgumentSet = uint64_t;  // bit a stands for argument a
+constexpr ArgumentSet only(int argument) { return ArgumentSet{1} << argument; }
+
+struct Node {
+  enum class Kind { Argument, Number, Apply, To, Widen, As, Like, Assign, Highest, Lowest };
+
+  Kind kind;
+  std::vector<int> inputs;
+  const Op* op = nullptr;  // Apply
+  int argument = -1;       // Argument
+  c10::Scalar number;      // Number
+  c10::ScalarType dtype;   // To
+  ArgumentSet shape = 0;   // the arguments that broadcast to its shape
+  bool live = false;
+
+  bool reduces() const { return op && op->kind == Op::Kind::Reduction; }
+};
+
+struct Graph {
+  struct Parameter {
+    enum class Role { List, Operand, Scalar, Out };
+    std::string name;
+    Role role;
+    int node;
+    bool written = false;
+  };
+  struct Sink {
+    int node;
+    int argument;  // or -1 for an output
+  };
+  enum class Gather { None, Stack, Total };
+
+  std::string text;
+  std::string name;
+  std::vector<Parameter> parameters;
+  std::vector<Node> nodes;
+  std::vector<Sink> sinks;
+  std::optional<std::vector<int64_t>> dims;
+  bool keepdim = false;
+  bool ordered = false;
+  Gather gather = Gather::None;
+  std::optional<c10::MemoryFormat> format;
+
+  // What follows from the above.
+  std::vector<int> used;     // arguments that matter to some sink
+  std::vector<int> written;  // arguments
+  int outputs = 0;
+  bool native = true;            // it names no dtype that the kernels lack
+  bool tolerates_alias = false;  // its destination may be the very tensor that it reads
+  bool fills = false;            // it writes one value everywhere
+
+  // The node that `dims` and `gather` apply to.
+  const Node& reduction() const { return nodes[sinks[0].node]; }
+
+  // Programs by signature; see compiler/typing.h.
+  mutable std::mutex mutex;
+  mutable std::unordered_map<std::string, std::unique_ptr<Program>> programs;
+};
+
+// Parses and checks a graph, or finds it among those seen before. Graphs are never freed.
+const Graph& graph_from(std::string_view text);
+
+}  // namespace foreach

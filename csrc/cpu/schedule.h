@@ -1,0 +1,34 @@
+// Turns the steps of a pass, each with a register of its own, into instructions over few buffers.
+#pragma once
+
+#include "cpu/code.h"
+#include "ops/op.h"
+
+namespace foreach {
+
+struct Register {
+  enum class Kind : uint8_t { Port, Cell, Partial, Tile, Loaded /* only within shortcuts.cpp */ };
+  Kind kind;
+  int index;
+  DType dtype;
+
+  bool operator==(const Register&) const = default;
+};
+
+struct Step {
+  Kernel kernel;
+  Register out;  // a tile has the index of the step that makes it
+  std::vector<Register> in;
+  const Op* op = nullptr;             // null for a conversion, a copy, noise or a recipe
+  std::vector<Register> also_writes;  // a recipe's ports
+};
+
+struct Store {
+  Register value;  // in the port's dtype
+  int port;
+};
+
+// Fills in the code, accesses, constants, buffers and cost of a pass whose reductions are known.
+void schedule(std::vector<Step> steps, std::vector<Store> stores, const Code& code, Pass& pass);
+
+}  // namespace foreach

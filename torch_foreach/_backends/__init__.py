@@ -1,0 +1,1 @@
+"""What runs the entries that the CPU kernels hand over."""

@@ -1,0 +1,45 @@
+"""The back end for DTensors. Only this file and operators.py load before one is seen."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..._core.call import LIST, Call
+from ..backend import Batch, Job
+from . import operators
+
+operators.register_once_imported()
+
+
+def _has_dtensor(values: Iterable[object]) -> bool:
+    kind = getattr(sys.modules.get(operators.MODULE), "DTensor", None)
+    return kind is not None and any(isinstance(value, kind) for value in values)
+
+
+def accepts(call: Call, batch: Batch) -> bool:
+    pairs = zip(call.forms, call.values, strict=True)
+    return _has_dtensor(v[batch.entries[0]] if form is LIST else v for form, v in pairs)
+
+
+def prepare(call: Call, batches: list[Batch]) -> list[Job]:
+    from . import entries
+
+    # Together, they need the fewest collectives.
+    return [entries.prepare(call.part(sorted(e for batch in batches for e in batch.entries)))]
+
+
+def gather(call: Call, batches: list[Batch]) -> Tensor | None:
+    from . import entries
+
+    return entries.gather(call)
+
+
+def stack(results: Sequence[Tensor]) -> Tensor:
+    """`torch.stack` for 0-d tensors on any devices, with any placements, on any meshes."""
+    if not _has_dtensor(results):
+        return torch.stack([result.to(results[0].device) for result in results])
+    from . import totals
+
+    return totals.stack(results)

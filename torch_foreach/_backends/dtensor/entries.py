@@ -1,0 +1,134 @@
+"""Sends each entry of a call with DTensors to its local shards, or through DTensor's own ops."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ..._core.call import HELD, TENSOR, TENSORS, Call, Outputs, interleaved
+from ..._eager.loop import loop, rehearse
+from ..backend import Job
+from . import reductions, shards, totals
+from .matching import aligned, leads_of, row_of, target_of, with_rows
+from .private_torch import is_traced, laid_out_like, layout_of, shard_of
+from .sharding import everywhere, shardings_of, whole
+
+Leads = list[Tensor | None]
+
+# PyTorch reduces one dimension at most with these, and DTensor cannot flatten uneven shards.
+_FLATTENING = ("prod", "argmin", "argmax", "bitwise_all", "bitwise_any")
+
+
+def _with_whole_scalars(call: Call) -> Call:
+    """Scalars that serve all entries become ordinary tensors, which suit any mesh."""
+    pairs = zip(call.forms, call.values, strict=True)
+    return call._replace(values=[whole(v) if form in TENSORS else v for form, v in pairs])
+
+
+def _missing(leads: Leads) -> list[int]:
+    return [position for position, lead in enumerate(leads) if lead is None]
+
+
+def _is_in_order(call: Call, position: int) -> bool:
+    return call.entries[position] in call.aliased and "ordered" in call.graph.attributes
+
+
+def _with_aligned(call: Call, leads: Leads) -> tuple[Call, Leads]:
+    missing = [position for position in _missing(leads) if not _is_in_order(call, position)]
+    if not missing:
+        return call, leads
+    call = with_rows(call, {p: aligned(call.graph, row_of(call, p)) for p in missing})
+    return call, leads_of(call)
+
+
+def _on_meta(arguments: list[Any]) -> tuple[Hashable, Callable[[], list[Any]]]:
+    """Stand-ins with the same placements, between which nothing is sent."""
+
+    def kind(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return type(x)
+        return x.dtype, layout_of(x) if isinstance(x, DTensor) else x.shape
+
+    def empty(x: Any) -> Any:
+        if isinstance(x, DTensor):
+            return laid_out_like(x, empty(shard_of(x)), x.stride())
+        return torch.empty_like(x, device="meta") if isinstance(x, Tensor) else x
+
+    return tuple(map(kind, arguments)), lambda: list(map(empty, arguments))
+
+
+def prepare(call: Call) -> Job:
+    call = _with_whole_scalars(call)
+    graph, leads = call.graph, leads_of(call)
+    for position in _missing(leads) if graph.writes and not _is_traced(call) else ():
+        if target_of(graph, row_of(call, position)) is None:
+            rehearse(call, position, _on_meta)
+
+    def run() -> tuple[Any, Outputs]:
+        with torch.no_grad():  # a shard may require grad though its DTensor does not
+            outputs = _run(*_with_aligned(call, leads))
+        for argument in graph.writes:  # the engine has seen only the shards
+            torch.autograd.graph.increment_version(call.values[argument])
+        return call.entries, outputs
+
+    return run
+
+
+def _is_traced(call: Call) -> bool:
+    return is_traced(call.values[call.lists()[0]][0])
+
+
+def _run(call: Call, leads: Leads) -> Outputs:
+    leads = _within_reach(call, leads)
+    matched = {position: lead for position, lead in enumerate(leads) if lead is not None}
+    parts = [([p], _run_whole(call.part([p]))) for p in _missing(leads)]
+    if matched:
+        parts.append((list(matched), shards.run(call.part(list(matched)), [*matched.values()])))
+    return interleaved(parts)
+
+
+def _run_whole(call: Call) -> Outputs:
+    """One entry through DTensor's own ops, which communicate as they see fit."""
+    if _is_traced(call):  # so the numbers in its tensors cannot be read
+        call = call._replace(forms=tuple(TENSOR if form is HELD else form for form in call.forms))
+    if not any(node.head in _FLATTENING for node in call.graph.nodes):
+        return loop(call)
+    own = row_of(call, 0)
+    gathered = {a: everywhere(x) for a, x in own.items()}
+    outputs = loop(with_rows(call, {0: gathered}))
+    for a in call.graph.writes:
+        own[a].copy_(gathered[a])
+    return outputs
+
+
+def _within_reach(call: Call, leads: Leads) -> Leads:
+    """Without the entries whose results do not follow from the shards that are here."""
+    reduces = call.graph.reduces
+    if not reduces and not call.graph.returns:
+        return leads
+    merges = not reduces or reductions.can_merge(call)
+    unfit = {
+        position
+        for a in (call.lists() if reduces else ())
+        for position, x in enumerate(call.values[a])
+        if x.dtype.is_complex
+        or x.dtype == torch.uint64
+        or (call.aliased and _is_in_order(call, position))
+    }
+    return [
+        lead if sharding.is_here and (not sharding.dims or (merges and p not in unfit)) else None
+        for p, (lead, sharding) in enumerate(zip(leads, shardings_of(leads), strict=True))
+    ]
+
+
+def gather(call: Call) -> Tensor | None:
+    """A total over the list, unless it needs each entry's own result."""
+    call = _with_whole_scalars(call)
+    if "total" not in call.graph.attributes or not reductions.can_merge(call):
+        return None
+    with torch.no_grad():
+        call, leads = _with_aligned(call, leads_of(call))
+        matched = [lead for lead in leads if lead is not None]
+        return totals.total(call, matched) if len(matched) == len(leads) else None

@@ -1,0 +1,45 @@
+"""Runs entries whose placements match on their local shards, and makes DTensors of the results."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ..._core import route
+from ..._core.call import Call, Outputs
+from ..._core.graph import Graph
+from . import reductions
+from .private_torch import laid_out_like, replicated
+from .rewrite import salted
+from .sharding import Sharding, on_shards, shardings_of
+
+_GOLDEN = 0x9E3779B97F4A7C15  # spreads small integers over all the bits of a key
+
+
+def run(call: Call, leads: list[Tensor]) -> Outputs:
+    graph, call = call.graph, on_shards(call)
+    if not (graph.returns or graph.draws or graph.reduces):
+        return route.run(call)
+    shardings = shardings_of(leads)
+    if graph.draws:
+        # Replicas must round alike, and different shards must not.
+        salts = {sharding: sharding.shard * _GOLDEN % 2**62 for sharding in set(shardings)}
+        call = call.with_graph(salted(graph), [salts[sharding] for sharding in shardings])
+    outputs = reductions.run(call, leads, shardings) if graph.reduces else route.run(call)
+    return [
+        [_wrapped(graph, *entry) for entry in zip(output, leads, shardings, strict=True)]
+        for output in outputs
+    ]
+
+
+def _wrapped(graph: Graph, result: Tensor, lead: Tensor, sharding: Sharding) -> Tensor:
+    if not isinstance(lead, DTensor):
+        return result
+    if not sharding.dims or result.dim() == 0:
+        return replicated(lead.device_mesh, result)
+    # A shard's strides cannot tell the global ones where it is one element thick, or empty.
+    stride = lead.stride()
+    if "format" in graph.attributes or not lead.is_contiguous():
+        (name,) = graph.attributes.get("format", ["preserve_format"])
+        model = torch.empty_strided(lead.shape, stride, device="meta")
+        stride = torch.empty_like(model, memory_format=getattr(torch, name)).stride()
+    return laid_out_like(lead, result, stride)

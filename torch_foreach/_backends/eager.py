@@ -1,0 +1,50 @@
+"""The back end that takes anything: PyTorch's own ops, entry by entry."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from .._core.call import Call, Outputs
+from .._core.route import run
+from .._eager.loop import is_rehearsable, loop, rehearse
+from .backend import Batch, Job
+
+
+def accepts(call: Call, batch: Batch) -> bool:
+    return True
+
+
+def prepare(call: Call, batches: list[Batch]) -> list[Job]:
+    return [_prepare(call.part(batch.entries)) for batch in batches]
+
+
+def gather(call: Call, batches: list[Batch]) -> None:
+    return None
+
+
+def _prepare(call: Call) -> Job:
+    lists = [call.values[a] for a in call.lists(scalars=False)]
+    gpu = next((xs[0].device for xs in lists if xs[0].is_cuda), None)
+    fetched: list[Tensor] = []
+
+    def moved(x: Any) -> Tensor:
+        """A scalar on one GPU, such as the norm that clips a list, serves entries anywhere."""
+        if not x.is_cuda or gpu is not None:
+            return x.to(gpu) if x.is_cuda else x
+        fetched.append(x)
+        return x.cpu()
+
+    call = call.with_scalars(moved)
+    if call.graph.writes and lists and all(is_rehearsable(xs[0]) for xs in lists):
+        # The first entry stands for the rest, unless they broadcast or are empty.
+        rows = enumerate(zip(*([x.shape for x in xs] for xs in lists), strict=True))
+        odd = {shapes: at for at, shapes in rows if 0 in shapes[0] or len(set(shapes)) > 1}
+        for position in sorted({0, *odd.values()}):
+            rehearse(call, position)
+    # With their scalars on the CPU, the kernels may take these entries after all.
+    return functools.partial(_run, run if fetched else loop, call)
+
+
+def _run(runner: Any, call: Call) -> tuple[Any, Outputs]:
+    return call.entries, runner(call)

@@ -1,0 +1,106 @@
+"""What the engine calls back into; csrc/python/host.cpp describes the arguments."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.call import NUMBER, Call, Form, Outputs, interleaved
+from .._core.graph import Graph
+from .._core.program import program_from
+from .._core.rewrite import Rewrite
+from .._core.route import run
+from .._core.table import OPS
+from .._grad import autograd
+from .._ops.api import FUNCTIONS
+from . import cuda, dtensor, eager
+from .backend import Backend, Batch, Job, Layout
+
+# DTensor comes before any device's back end, which then gets the local shards in a call of its own.
+_BACKENDS: tuple[Backend, ...] = (dtensor, cuda, eager)
+
+
+def _call(description: Any) -> Call:
+    text, forms, values, aliased, _ = description
+    return Call.of(text, values, _forms(forms))._replace(aliased=aliased)
+
+
+@functools.cache
+def _forms(letters: str) -> tuple[Form, ...]:
+    return tuple(map(Form, letters))
+
+
+def _by_backend(call: Call, described: list[Any]) -> dict[Backend, list[Batch]]:
+    shares: dict[Backend, list[Batch]] = {}
+    for entries, layout, program in described:
+        batch = Batch(entries, Layout(layout), program_from(program))
+        shares.setdefault(next(b for b in _BACKENDS if b.accepts(call, batch)), []).append(batch)
+    return shares
+
+
+def hand_over(description: Any, turns: list[Any]) -> Callable[[int], Outputs]:
+    """Checks every turn's batches. The result runs one turn."""
+    call = _call(description).with_scalars_read()
+
+    def jobs(turn: list[Any]) -> list[Job]:
+        shares = _by_backend(call, turn).items()
+        return [job for backend, batches in shares for job in backend.prepare(call, batches)]
+
+    prepared = list(map(jobs, turns))
+    return lambda turn: interleaved([job() for job in prepared[turn]])
+
+
+def one_by_one(description: Any, _: Any) -> Outputs:
+    """Makes a call for each entry of a graph that only writes."""
+    call = _call(description).with_scalars_read()
+    for position in call.entries:
+        run(call.part([position]))
+    return []
+
+
+def differentiate(description: Any, _: Any) -> Outputs:
+    call = _call(description)
+    return _gather_entries(call) if call.graph.gathers else autograd.run(call, description[-1])
+
+
+def gather(description: Any, described: list[Any]) -> Outputs:
+    """A stack or a total that the kernels cannot make in one go."""
+    call = _call(description)
+    for backend, batches in _by_backend(call, described).items():
+        if (gathered := backend.gather(call, batches)) is not None:
+            return [[gathered]]
+    return _gather_entries(call)
+
+
+@functools.cache
+def _ungathered(graph: Graph) -> Graph:
+    new = Rewrite(graph).copy()
+    head, inputs, _ = new.nodes[new.returns[0]]
+    if "total" in graph.attributes:
+        count = OPS[head].operands
+        inputs = (*(new.add("widen", node) for node in inputs[:count]), *inputs[count:])
+    return new.finish([new.add(head, *inputs)])
+
+
+def _gather_entries(call: Call) -> Outputs:
+    graph = call.graph
+    head, is_stack = graph.nodes[graph.returns[0]].head, "stack" in graph.attributes
+    if head == "norm" and not is_stack:
+        # A norm of nothing may be an error, though it adds nothing to the total.
+        filled = [e for e, x in enumerate(call.values[0]) if not _is_empty(x)]
+        call = call.part(filled) if filled else Call.of(call.text, [call.values[0][:1], 2])
+    (results,) = run(call.with_graph(_ungathered(graph)))
+    if not results:
+        return [[torch.zeros(0 if is_stack else ())]]
+    stacked = dtensor.stack(results)
+    if is_stack:
+        return [[stacked]]
+    if head == "norm" and not (call.forms[1] is NUMBER and call.values[1] == 0):
+        return [FUNCTIONS["norm"]([stacked], call.values[1])]
+    return [FUNCTIONS["all" if head == "all" else "sum"]([stacked])]
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    return any(type(size) is int and size == 0 for size in tensor.shape)

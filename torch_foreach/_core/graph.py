@@ -1,0 +1,168 @@
+"""Graphs as Python data. csrc/compiler/graph.h defines their text."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .native import native
+from .table import OPS, REDUCTION
+
+ROLES = ("list", "operand", "scalar", "out")
+LITERALS = ("int", "float", "bool")
+ATTRIBUTES = ("dims", "keepdim", "stack", "total", "format", "ordered")
+
+
+class Node(NamedTuple):
+    head: str
+    inputs: tuple[int, ...] = ()
+    literal: str = ""  # an argument's name, a number, or a dtype
+
+    @property
+    def reduces(self) -> bool:
+        return self.head in OPS and OPS[self.head].kind == REDUCTION
+
+    @property
+    def draws(self) -> bool:
+        return self.head in OPS and OPS[self.head].draws
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        """The inputs whose values matter. The others only give a dtype or a shape."""
+        if self.head in ("highest", "lowest"):
+            return ()
+        return self.inputs[: len(self.inputs) - self.draws if self.head in OPS else 1]
+
+    @property
+    def shaping(self) -> tuple[int, ...]:
+        """The inputs that broadcast to its shape."""
+        return () if self.reduces else self.inputs if self.head in ("like", "noise") else self.reads
+
+    @property
+    def number(self) -> bool | int | float:
+        if self.head == "float":
+            return float(self.literal)
+        return int(self.literal) if self.head == "int" else self.literal != "0"
+
+
+@dataclass(eq=False)
+class Graph:
+    """Get one from `load`, which gives the same object for the same text."""
+
+    text: str
+    handle: object
+    name: str = "fused"
+    nodes: list[Node] = field(default_factory=list)
+    arguments: list[int] = field(default_factory=list)  # their nodes
+    returns: list[int] = field(default_factory=list)
+    writes: dict[int, int] = field(default_factory=dict)  # argument -> node
+    attributes: dict[str, list[str]] = field(default_factory=dict)
+
+    def role(self, argument: int) -> str:
+        return self.nodes[self.arguments[argument]].head
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [self.nodes[node].literal for node in self.arguments]
+
+    def label(self, argument: int, entry: int) -> str:
+        return f"foreach.{self.name}: {self.names[argument]}[{entry}]"
+
+    @functools.cached_property
+    def reduces(self) -> bool:
+        return any(node.reduces for node in self.nodes)
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        return any(node.draws for node in self.nodes)
+
+    @property
+    def gathers(self) -> bool:
+        return "stack" in self.attributes or "total" in self.attributes
+
+    @property
+    def dims(self) -> list[int] | None:
+        return [int(dim) for dim in self.attributes["dims"]] if "dims" in self.attributes else None
+
+    @functools.cached_property
+    def read(self) -> set[int]:
+        """The arguments whose values matter."""
+        live = reachable(self.nodes, [*self.returns, *self.writes.values()], values_only=True)
+        return {a for a, node in enumerate(self.arguments) if node in live}
+
+    @functools.cached_property
+    def used(self) -> list[int]:
+        """The arguments that matter at all, if only for their dtype or shape."""
+        live = reachable(self.nodes, [*self.returns, *self.writes.values()])
+        return [a for a, node in enumerate(self.arguments) if node in live or a in self.writes]
+
+
+@functools.cache
+def load(text: str) -> Graph:
+    graph = Graph(text, native.graph(text))  # the engine refuses malformed text
+    for statement in text.split(";"):
+        if not statement.strip():
+            continue
+        head, *words = statement.split()
+        if head == "name":
+            graph.name = words[0]
+        elif head in ATTRIBUTES:
+            graph.attributes[head] = words
+        elif head == "return":
+            graph.returns.append(int(words[0]))
+        elif head == "write":
+            graph.writes[graph.arguments.index(int(words[1]))] = int(words[0])
+        else:
+            if head in ROLES:
+                graph.arguments.append(len(graph.nodes))
+            literal = words.pop(0) if head in (*ROLES, *LITERALS, "to") else ""
+            graph.nodes.append(Node(head, tuple(map(int, words)), literal))
+    return graph
+
+
+def reachable(nodes: Sequence[Node], roots: Iterable[int], values_only: bool = False) -> set[int]:
+    live = set(roots)
+    for index in reversed(range(len(nodes))):
+        if index in live:
+            live.update(nodes[index].reads if values_only else nodes[index].inputs)
+    return live
+
+
+class Builder:
+    """Collects nodes, merging those that repeat, and writes out the ones that matter."""
+
+    def __init__(self, name: str, nodes: Iterable[Node] = ()) -> None:
+        self.name = name
+        self.nodes = list(nodes)
+        self._known = {node: index for index, node in enumerate(self.nodes)}
+
+    def add(self, head: str, *inputs: int, literal: str = "") -> int:
+        node = Node(head, inputs, literal)
+        if head in ROLES or node not in self._known:
+            self._known[node] = len(self.nodes)
+            self.nodes.append(node)
+        return self._known[node]
+
+    def number(self, value: bool | int | float) -> int:
+        if isinstance(value, float):
+            return self.add("float", literal=float.__repr__(value))
+        return self.add("bool" if isinstance(value, bool) else "int", literal=str(int(value)))
+
+    def finish(
+        self,
+        returns: Iterable[int] = (),
+        writes: Iterable[tuple[int, int]] = (),
+        attributes: dict[str, list[str]] | None = None,
+    ) -> Graph:
+        """`writes` pairs a value with the node of an argument. Every argument is kept."""
+        sinks = [("return", (node,)) for node in returns] + [("write", pair) for pair in writes]
+        live = reachable(self.nodes, (node for _, nodes in sinks for node in nodes))
+        position: dict[int, str] = {}
+        statements = [["name", self.name]]
+        for index, node in enumerate(self.nodes):
+            if index in live or node.head in ROLES:
+                statements.append([node.head, node.literal, *(position[i] for i in node.inputs)])
+                position[index] = str(len(position))
+        statements += ([head, *(position[i] for i in nodes)] for head, nodes in sinks)
+        statements += ([head, *words] for head, words in (attributes or {}).items())
+        return load("; ".join(" ".join(filter(None, words)) for words in statements))

@@ -1,0 +1,133 @@
+"""Every private PyTorch name that the package uses, so that a new torch breaks one file only."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def root_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def memory_of(tensor: Tensor) -> int:
+    """An identity that all tensors on one storage share."""
+    try:
+        return tensor.untyped_storage()._cdata
+    except RuntimeError:  # sparse, or wrapped by a transform
+        return id(root_of(tensor))
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def unwrapped_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its Python, which serves only default arguments and `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
+def in_functionalize() -> bool:
+    stack = torch._C._functorch.get_interpreter_stack() or []
+    return any(level.key() == torch._C._functorch.TransformType.Functionalize for level in stack)
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_fake(value: Any) -> bool:
+    return isinstance(value, torch._subclasses.FakeTensor)
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not is_fake(tensor)
+
+
+_STAND_INS: dict[Any, Any] = {torch.bool: True, torch.int64: 1, torch.int32: 1}
+_STAND_INS |= {torch.SymBool: True, torch.SymInt: 1, torch.SymFloat: 1.0}
+
+
+def as_number(value: Any) -> Any:
+    """A tensor's one value, or any of its kind when only dtypes and shapes are wanted."""
+    if not isinstance(value, Tensor):
+        return _STAND_INS.get(type(value), value)
+    return value.item() if has_values(value) else _STAND_INS.get(value.dtype, 1.0)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Within it, ops on plain tensors really run, whatever fake or tracing modes are active."""
+    keys = torch._C.DispatchKeySet(torch.DispatchKey.BackendSelect).add(
+        torch.DispatchKey.ADInplaceOrView
+    )
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    with torch._C._ForceDispatchKeyGuard(keys, excluded), torch._C.DisableTorchFunction():
+        yield
+
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, which imports Dynamo only if something else has."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    disabled = torch._disable_dynamo(function)
+    return cast(F, call)
+
+
+# What torch.compile, activation checkpointing and FSDP1 call the module that they wrap.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold a module's own parameters, buffers and children."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
+
+
+set_grad_enabled = torch._C._set_grad_enabled  # a tenth of the cost of `with torch.no_grad()`
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `Optimizer`'s wrapper around `step` has anything to do: hooks, or a profiler."""
+    return bool(
+        len(optimizer._optimizer_step_pre_hooks)  # Dynamo guards on a length, but not on a truth
+        or len(optimizer._optimizer_step_post_hooks)
+        or len(_global_optimizer_pre_hooks)
+        or len(_global_optimizer_post_hooks)
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def mark_as_wrapped(step: F) -> F:
+    """Keeps `Optimizer.__init__` from putting its wrapper around `step`."""
+    step.hooked = True  # type: ignore[attr-defined]
+    return step
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """How often a tensor has been written, where that is counted and may be read."""
+    uncounted = torch.compiler.is_dynamo_compiling() or tensor.is_inference()
+    return None if uncounted else tensor._version

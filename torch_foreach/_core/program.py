@@ -1,0 +1,69 @@
+"""Programs as Python data. csrc/core/program.h says what they mean."""
+
+import enum
+from typing import Any, NamedTuple
+
+import torch
+
+from .table import OPS, REDUCTION
+
+
+class Level(enum.IntEnum):
+    LIST = 0
+    ENTRY = 1
+    ELEMENT = 2
+
+
+class Value(NamedTuple):
+    op: str  # a row of the table, or "argument", "constant", "convert" or "spread"
+    inputs: list[int]
+    dtype: torch.dtype
+    level: Level
+    stage: int
+    literal: Any  # the argument's position, or the constant
+
+    @property
+    def is_swept(self) -> bool:
+        return self.level == Level.ELEMENT
+
+    @property
+    def reduces(self) -> bool:
+        return self.op in OPS and OPS[self.op].kind == REDUCTION
+
+
+class Sink(NamedTuple):
+    value: int
+    dtype: torch.dtype  # that the caller sees; only a gathered value is wider
+    is_output: bool
+    position: int  # among the outputs, or else the arguments
+
+
+class Pass:
+    def __init__(self, values: list[Value], own: list[int], sinks: list[Sink]) -> None:
+        self.values, self.sinks = values, sinks  # the others index the program's `values`
+        self.elements = [v for v in own if values[v].is_swept]
+        self.reductions = [v for v in own if values[v].reduces]
+        self.scalars = sorted({i for v in own for i in values[v].inputs} - set(own))
+
+
+class Program(NamedTuple):
+    values: list[Value]
+    scalars: list[int]  # those that are needed, other than reductions
+    passes: list[Pass]
+    sinks: list[Sink]
+    node_types: list[torch.dtype]
+
+
+_KNOWN: dict[int, Program] = {}  # by the identity of the engine's description, which it keeps
+
+
+def program_from(description: Any) -> Program | None:
+    if description is not None and id(description) not in _KNOWN:
+        rows, scalars, passes, ends, types = description
+        values = [Value(op, i, getattr(torch, t), Level(at), *rest) for op, i, t, at, *rest in rows]
+        sinks = [Sink(value, getattr(torch, dtype), *place) for value, dtype, *place in ends]
+        stores = [sink for sink in sinks if values[sink.value].is_swept]
+        passes = [Pass(values, own, stores if own is passes[-1] else []) for own in passes]
+        types = [getattr(torch, dtype) for dtype in types]
+        _KNOWN[id(description)] = Program(values, scalars, passes, sinks, types)
+    return _KNOWN.get(id(description))

@@ -1,0 +1,1 @@
+"""What a call means: a loop of PyTorch's single-tensor ops."""

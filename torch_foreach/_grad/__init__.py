@@ -1,0 +1,1 @@
+"""Derivatives of graphs, and calls under autograd."""

@@ -1,0 +1,134 @@
+"""The list API: a function for each public row of the op table, and one for its in-place form."""
+
+import linecache
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._core.arguments import keyed, naming_keys, normalise, unspent
+from .._core.call import TENSOR, Outputs, spelled
+from .._core.native import native
+from .._core.private_torch import constant_when_compiled
+from .._core.route import as_outputs, fixed, run_registered, traceable
+from .._core.table import FUNCTIONAL, IN_PLACE, OUT, PUBLIC, ROWS, Op
+from .describe import aliases, docstring, function_name, parameters
+
+# Real functions, with real signatures, bind arguments faster than any wrapper, and Dynamo traces
+# them. The first branch is the whole of a usual call.
+_TEMPLATE = """
+def {name}({parameters}):
+{prologue}    if not torch.compiler.is_dynamo_compiling():
+        result = native.call({row}, {variant}, {values})
+        if result is not NotImplemented:
+            return {result}
+    return _indirect({row}, {variant}, {values})
+"""
+
+
+def _source(op: Op, variant: int) -> str:
+    values = ", ".join(field.name for field in op.fields)
+    lines = [f"if {alias} is not None: {name} = {alias}" for alias, name in aliases(op).items()]
+    if variant == FUNCTIONAL and OUT in op.variants:
+        lines.append(f"if out is not None: return _into({op.row}, out, {values})")
+    plain = "tuple(map(torch.return_types.frexp, zip(*result)))" if op.name == "frexp" else "result"
+    return _TEMPLATE.format(
+        name=function_name(op, variant),
+        parameters=", ".join(parameters(op, variant)),
+        prologue="".join(f"    {line}\n" for line in lines),
+        row=op.row,
+        variant=variant,
+        values=values,
+        result="self" if variant == IN_PLACE else plain,
+    )
+
+
+def _into(row: int, out: Any, *values: Any) -> Any:
+    outs = tuple(out) if ROWS[row].name == "frexp" else (out,)
+    if not torch.compiler.is_dynamo_compiling() and native.call(row, OUT, *values, *outs) is None:
+        return out
+    return _indirect(row, OUT, *values, *outs)
+
+
+def _indirect(row: int, variant: int, *values: Any) -> Any:
+    """A call with iterables or mappings to unpack, or that a tracer or a mode must see."""
+    op = ROWS[row]
+    options, outs = values[op.inputs : len(op.fields)], values[len(op.fields) :]
+    absent = [values[f] is None and op.fields[f].is_optional for f in range(op.inputs)]
+    given = [0 if absent[f] else values[f] for f in range(op.inputs)] + list(outs)
+    keys, arguments = normalise(
+        function_name(op, variant),
+        [field.name for field in op.fields[: op.inputs]] + ["out"] * len(outs),
+        [op.operands <= f < op.inputs for f in range(len(given))],
+        given,
+    )
+    if torch.compiler.is_dynamo_compiling():
+        outputs = _registered(op, variant, arguments, absent, options)
+    else:
+        with naming_keys(keys):
+            inputs = [None if absent[f] else arguments[f] for f in range(op.inputs)]
+            result = native.call(row, variant, *inputs, *options, *arguments[op.inputs :])
+            if result is NotImplemented:
+                outputs = _registered(op, variant, arguments, absent, options)
+            else:
+                outputs = as_outputs(result, 2 if op.name == "frexp" else 1)
+
+    if variant != FUNCTIONAL:
+        targets = [op.written] if variant == IN_PLACE else range(op.inputs, len(given))
+        lists = [unspent(given[f], arguments[f]) for f in targets]
+        return lists[0] if len(lists) == 1 else tuple(lists)
+    if op.family == "Total" or (op.fields[-1].name == "stack" and options[-1]):
+        return outputs[0][0]
+    if op.name == "frexp":
+        return keyed(keys, tuple(map(torch.return_types.frexp, zip(*outputs, strict=True))))
+    return keyed(keys, tuple(outputs[0]))
+
+
+@constant_when_compiled
+def _text(row: int, variant: int, absent: int, *options: Any) -> str:
+    return native.text(row, variant, absent, *options)
+
+
+@constant_when_compiled
+def _overload(row: int, variant: int, forms: str) -> str:
+    matches = (o.name for o in ROWS[row].overloads if o.variant == variant and o.forms == forms)
+    return next((name or "default" for name in matches), "")
+
+
+def _registered(
+    op: Op, variant: int, arguments: list[Any], absent: list[bool], options: Sequence[Any]
+) -> Outputs:
+    """Calls the op's own overload for these forms if it has one, and `fused` if not."""
+    options = [fixed(option) for option in options]
+    text = _text(op.row, variant, sum([1 << f for f in range(op.inputs) if absent[f]]), *options)
+    call = traceable(text, arguments)
+    arguments, name = call.values, _overload(op.row, variant, spelled(call.forms[: op.inputs]))
+    # The compiler warns of any op that writes and has an argument named `self`.
+    would_warn = variant != FUNCTIONAL and torch.compiler.is_dynamo_compiling()
+    if not name or would_warn or TENSOR in call.forms[op.inputs :]:
+        return run_registered(call)
+
+    fields = [None if absent[f] else arguments[f] for f in range(op.inputs)] + list(options)
+    positional = [v for field, v in zip(op.fields, fields, strict=True) if not field.keyword_only]
+    keywords = {f.name: v for f, v in zip(op.fields, fields, strict=True) if f.keyword_only}
+    keywords.update(zip(("out", "exponents"), arguments[op.inputs :], strict=False))
+    packet = getattr(torch.ops.foreach, function_name(op, variant))
+    result = getattr(packet, name)(*positional, **keywords)
+    return as_outputs(result, 2 if op.name == "frexp" else 1)
+
+
+def _define() -> dict[str, Callable[..., Any]]:
+    wanted = [(op, variant) for op in PUBLIC for variant in op.variants if variant != OUT]
+    source, filename = "".join(_source(*pair) for pair in wanted), "<torch_foreach list API>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    # The functions share this module's globals, where Dynamo can find them, but not its names:
+    # many would hide a builtin.
+    functions: dict[str, Any] = {}
+    exec(compile(source, filename, "exec"), globals(), functions)
+    for op, variant in wanted:
+        function = functions[function_name(op, variant)]
+        function.__doc__, function.__module__ = docstring(op, variant), "torch_foreach"
+    return functions
+
+
+FUNCTIONS = _define()

@@ -1,2 +1,0 @@
-"""The list ops that are not rows of the op table: they make tensors, reshape them or work along
-their lines. csrc/lists holds their kernels."""

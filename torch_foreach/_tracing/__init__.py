@@ -1,0 +1,1 @@
+"""`@fuse`: from a Python function to a graph."""

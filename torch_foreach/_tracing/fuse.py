@@ -1,0 +1,243 @@
+"""`@fuse`: plain PyTorch for one entry, run over whole lists in one pass."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._core.arguments import keyed, naming_keys, normalise
+from .._core.call import Call
+from .._core.graph import Graph, load
+from .._core.native import native
+from .._core.private_torch import constant_when_compiled
+from .._core.route import fixed, run, run_registered, traceable
+from . import captures
+from .listing import Listing, listing
+from .symbol import FuseError, Symbol
+from .trace import SYMBOLIC, Slot, Traced, call_with, trace, with_scalar_maths
+
+VARIANT_TYPES = (bool, str, type(None), torch.dtype)
+
+Finish = Callable[[Graph], Graph]  # a rewrite for each trace
+
+
+class Fused(Protocol):
+    __wrapped__: Callable[..., Any]
+
+    def __call__(self, *lists: Any, **scalars: Any) -> Any: ...
+
+    def program(self, *lists: Any, **scalars: Any) -> Listing:
+        """What a call with these arguments would run. Print it."""
+
+
+class _Variants:
+    """The traces of one function, by the arguments that select them."""
+
+    def __init__(self, function: Callable[..., Any], is_ours: bool, finish: Finish) -> None:
+        self.function, self.is_ours, self.finish = function, is_ours, finish
+        self.traces: dict[Any, Any] = {}  # by slots, and for the engine by `_flat_key`
+        self.paths: tuple[captures.Path, ...] | None = None
+        self.watched: list[tuple[Callable[[], Any], Any]] | None = [] if is_ours else None
+        self.lifts = False
+
+    def current(self) -> dict[Any, Any]:
+        """The traces so far, or none if anything that the function captures may have changed."""
+        if self.watched is not None:
+            for read, before in self.watched:
+                if read() is not before:
+                    break
+            else:
+                return self.traces
+        paths = self.paths = captures.find(self.function)
+        self.lifts |= self.watched is not None or paths is None
+        traces = self.traces = {}
+        readers = [captures.reader(self.function, path) for path in paths or ()]
+        self.watched = None if paths is None else [(read, read()) for read in readers]
+        return traces
+
+    def get(self, slots: tuple[Slot, ...], traces: dict[Any, Traced] | None = None) -> Traced:
+        traces = self.current() if traces is None else traces
+        traced = traces.get(slots)
+        if traced is None:
+            traced = trace(self.function, slots, self.is_ours, self.lifts)
+            traced = traces[slots] = traced._replace(graph=self.finish(traced.graph))
+        return traced
+
+
+# To the Dynamo of torch 2.11 a function is a constant, but an object is not.
+_Owner = Callable[[], _Variants]
+
+
+@constant_when_compiled
+def _watched(owner: _Owner) -> tuple[captures.Path, ...] | None:
+    variants = owner()
+    variants.current()
+    return None if variants.lifts else variants.paths or ()
+
+
+@constant_when_compiled
+def _traced(owner: _Owner, slots: tuple[Slot, ...]) -> tuple[Any, ...]:
+    graph, packing, numbers, *limits = owner().get(slots)
+    return graph.text, packing, tuple(numbers), *limits
+
+
+@constant_when_compiled
+def _fields(text: str) -> tuple[str, tuple[str, ...], tuple[bool, ...]]:
+    graph = load(text)
+    scalars = tuple(graph.role(a) == "scalar" for a in range(len(graph.arguments)))
+    return graph.name, tuple(graph.names), scalars
+
+
+def _split(lists: tuple[Any, ...], scalars: dict[str, Any]) -> tuple[tuple[Slot, ...], list[Any]]:
+    slots: list[Slot] = [(None, None if value is None else SYMBOLIC) for value in lists]
+    values = [value for value in lists if value is not None]
+    for name, value in scalars.items():
+        if isinstance(value, VARIANT_TYPES):
+            slots.append((name, value))
+        else:
+            slots.append((name, SYMBOLIC))
+            values.append(value)
+    return tuple(slots), values
+
+
+def _flat_key(slots: tuple[Slot, ...]) -> tuple[Any, ...]:
+    """The slots as `native.run_traced` lists them: each one's name, if any, and its value."""
+    return tuple(item for name, value in slots for item in ((name, value) if name else (value,)))
+
+
+def _packed(packing: str, keys: list[Any] | None, outputs: Sequence[Any]) -> Any:
+    lists = tuple([keyed(keys, tuple(output)) for output in outputs])
+    return None if packing == "none" else lists[0] if packing == "one" else lists
+
+
+def _holds_tensors(value: Any, needing_grad: bool = False) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return any([isinstance(x, Tensor) and (x.requires_grad or not needing_grad) for x in items])
+
+
+def _run_indirectly(
+    values: list[Any],
+    text: str,
+    packing: str,
+    numbers: Sequence[Any],
+    augmented: tuple[int, ...],
+    stops_gradients: bool,
+) -> Any:
+    name, labels, scalars = _fields(text)
+    keys, values = normalise(name, labels, scalars, [*values, *numbers])
+    for a in augmented:
+        if _holds_tensors(values[a]):
+            raise FuseError(
+                f"cannot fuse {name}: `+=` or its like would write the tensor `{labels[a]}`; "
+                "use a new name or, to write a list of 0-d tensors, a method such as .add_()"
+            )
+    tracked = stops_gradients and torch.is_grad_enabled()
+    if tracked and any([_holds_tensors(value, needing_grad=True) for value in values]):
+        raise FuseError(
+            f"cannot fuse {name}: its body turns gradients off, and an argument requires one; "
+            "put torch.no_grad() around the call"
+        )
+    call = traceable(text, values)
+    if is_dynamo_compiling():
+        return _packed(packing, keys, run_registered(call))
+    with naming_keys(keys):
+        return _packed(packing, keys, run(call))
+
+
+def _run_compiled(owner: _Owner, function: Any, slots: tuple[Slot, ...], values: list[Any]) -> Any:
+    paths = _watched(owner)
+    if paths is not None:
+        # Reading them here makes Dynamo guard on them, and compile again when one changes.
+        captured = [captures.read(function, path) for path in paths]
+        _guard(function, *[fixed(value) for value in captured])
+        return _run_indirectly(values, *_traced(owner, slots))
+    # What it captures has changed, or cannot be watched. Dynamo can follow the plain function.
+    count = len(values)
+    keys, values = normalise("fused", ["argument"] * count, [False] * count, values)
+    call = Call.of("", values)
+    rows = [call_with(function, slots, call.arguments(entry)) for entry in call.entries]
+    if not rows or rows[0] is None:
+        return None
+    if isinstance(rows[0], (tuple, list)):
+        return _packed("tuple", keys, list(zip(*rows, strict=True)))
+    return _packed("one", keys, [rows])
+
+
+@constant_when_compiled
+def _guard(*values: Any) -> int:
+    return len(values)
+
+
+def _wrap(function: Callable[..., Any], is_ours: bool, finish: Finish = lambda graph: graph) -> Any:
+    variants = _Variants(function, is_ours, finish)
+
+    def owner() -> _Variants:
+        return variants
+
+    def run_slowly(traces: dict[Any, Any], lists: tuple[Any, ...], scalars: dict[str, Any]) -> Any:
+        slots, values = _split(lists, scalars)
+        if Symbol in map(type, values):  # a call from another fused function
+            return with_scalar_maths(function)(*lists, **scalars)
+        traced = variants.get(slots, traces)
+        # The engine returns no tuple of one, and makes none of the checks in `_run_indirectly`.
+        is_tuple_of_one = traced.packing == "tuple" and len(traced.graph.returns) <= 1
+        if not (is_tuple_of_one or traced.augmented or traced.stops_gradients):
+            traces[_flat_key(slots)] = (traced.graph.handle, *traced.numbers)
+        return _run_indirectly(values, traced.graph.text, *traced[1:])
+
+    @functools.wraps(function)
+    def fused(*lists: Any, **scalars: Any) -> Any:
+        if is_dynamo_compiling():
+            if lists and isinstance(lists[0], Tensor):  # from another's plain function
+                return function(*lists, **scalars)
+            return _run_compiled(owner, function, *_split(lists, scalars))
+        traces = variants.current()
+        result = native.run_traced(traces, lists, scalars, True)
+        return run_slowly(traces, lists, scalars) if result is NotImplemented else result
+
+    def program(*lists: Any, **scalars: Any) -> Listing:
+        slots, values = _split(lists, scalars)
+        graph, _, numbers, *_ = variants.get(slots)
+        return listing(Call.of(graph.text, normalise(*_fields(graph.text), values + numbers)[1]))
+
+    def run_given(lists: tuple[Any, ...], scalars: dict[str, Any]) -> None:
+        """A call for its writes, which spares the microsecond that passing keywords takes."""
+        traces = variants.current()
+        if native.run_traced(traces, lists, scalars, True) is NotImplemented:
+            run_slowly(traces, lists, scalars)
+
+    def check(lists: tuple[Any, ...], scalars: dict[str, Any]) -> None:
+        """Raises what the call would, but runs nothing."""
+        if native.run_traced(variants.current(), lists, scalars, False) is NotImplemented:
+            slots, values = _split(lists, scalars)
+            graph, _, numbers, *_ = variants.get(slots)
+            native.plan(graph.handle, *normalise(*_fields(graph.text), values + numbers)[1])
+
+    vars(fused).update(program=program, _run=run_given, _check=check)
+    return fused
+
+
+def fuse(function: Callable[..., Any]) -> Fused:
+    """Turns plain PyTorch for one tensor into one pass over whole lists.
+
+    Positional parameters take lists. Keyword-only ones take scalars: a number, a 0-d tensor, or one
+    for each entry. A `bool`, `str`, dtype or `None` selects a variant. In-place operations on a
+    parameter write to its list, and what is returned becomes output lists.
+
+    >>> @fe.fuse
+    ... def sign_step(param, grad, *, lr):
+    ...     param -= lr * grad.sign()
+    >>> params = [torch.ones(2)]
+    >>> sign_step(params, [torch.tensor([3.0, -2.0])], lr=0.5)
+    >>> params
+    [tensor([0.5000, 1.5000])]
+    """
+    return _wrap(function, is_ours=False)
+
+
+def kernel(function: Callable[..., Any], *finish: Finish) -> Fused:
+    """`fuse` for our own functions, which capture nothing that changes and may use any node."""
+    return _wrap(function, True, *finish)

@@ -1,0 +1,156 @@
+"""Runs a function once on symbols, to get its graph."""
+
+import functools
+import inspect
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._core.graph import ROLES, Builder, Graph
+from .symbol import Recorder, Symbol, apply, refuse
+
+MAX_ARGUMENTS, MAX_NODES = 64, 4096  # kMaxArguments and kMaxNodes in C++
+SYMBOLIC = Ellipsis  # marks an argument that is a list or a scalar, and selects no variant
+
+Slot = tuple[str | None, Any]  # an argument's keyword, if any, and SYMBOLIC or its value
+
+
+class Traced(NamedTuple):
+    graph: Graph
+    packing: str  # of the results: "none", "one" or "tuple"
+    numbers: list[Any]  # further arguments, if the function's own numbers were lifted
+    # What the graph cannot show, and only the arguments of a call can make wrong:
+    augmented: tuple[int, ...]  # scalar arguments that met `+=` or its like
+    stops_gradients: bool  # part of it ran under `torch.no_grad()`
+
+
+class _LiftingRecorder(Recorder):
+    """Makes numbers into arguments, so that a captured one can change without a new program."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.numbers: dict[int, Any] = {}  # by node
+
+    def number(self, value: bool | int | float) -> int:
+        if type(value) is not float and -1 <= value <= 2:
+            return super().number(value)
+        node = self.add("scalar", literal="captured")
+        self.numbers[node] = value
+        return node
+
+    def keep(self, room: int) -> list[Any]:
+        """The numbers that fit among the arguments. The others become constants again."""
+        room = max(room, 0)
+        for node, value in list(self.numbers.items())[room:]:
+            self.nodes[node] = self.nodes[super().number(value)]
+        return list(self.numbers.values())[:room]
+
+
+def _on_symbols(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def either(*args: Any) -> Any:
+        symbols = [x for x in args if isinstance(x, Symbol)]
+        if not symbols:
+            return function(*args)
+        if not all(x.is_number for x in symbols):
+            refuse(f"{function.__name__}() of a tensor; use torch.{name}")
+        if name in ("minimum", "maximum"):
+            return functools.reduce(lambda a, b: symbols[0].emit(name, a, b), args)
+        return apply("exp", *args, 1) if name == "exp" else apply(name, *args)
+
+    return either
+
+
+_MATH_NAMES = "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh erf pow floor ceil hypot"
+_MATH = {name: _on_symbols(getattr(math, name), name) for name in _MATH_NAMES.split()}
+_SUBSTITUTES = {id(getattr(math, name)): function for name, function in _MATH.items()}
+_SUBSTITUTES[id(math)] = types.SimpleNamespace(**{**vars(math), **_MATH})  # type: ignore[assignment]
+_BUILTINS = {"min": _on_symbols(min, "minimum"), "max": _on_symbols(max, "maximum")}
+
+
+def with_scalar_maths(function: Any) -> Any:
+    """A copy in which `math.sqrt`, `max` and the like take scalar symbols, as they take floats."""
+    if not isinstance(function, types.FunctionType):
+        return function
+    names = {
+        name: _SUBSTITUTES.get(id(value), value) for name, value in function.__globals__.items()
+    }
+    copy = types.FunctionType(
+        function.__code__, _BUILTINS | names, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def call_with(function: Any, slots: Sequence[Slot], values: Sequence[Any]) -> Any:
+    """Calls the function with `values` in its symbolic slots."""
+    remaining = iter(values)
+    filled = [(name, next(remaining) if value is SYMBOLIC else value) for name, value in slots]
+    positional = [value for name, value in filled if name is None]
+    return function(*positional, **{name: value for name, value in filled if name is not None})
+
+
+def _declarations(function: Any, slots: Sequence[Slot]) -> list[tuple[str, str]]:
+    """The role and the name of each symbolic slot."""
+    parameters = inspect.signature(function).parameters.values()
+    lists = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "argument")
+    declared = []
+    for position, (name, value) in enumerate(slots):
+        if name is None:
+            name = lists[position] if position < len(lists) else f"{rest}{position - len(lists)}"
+            role = "list"
+        else:
+            role = "list" if name in lists else "scalar"
+        if value is SYMBOLIC:
+            declared.append((role, name))
+    return declared
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "fused").strip("<>")
+    return name if name.isidentifier() else "fused"
+
+
+def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Traced:
+    declared = _declarations(function, slots)
+    name = name_of(function).lstrip("_") if is_ours else name_of(function)
+    builder = (Builder if is_ours else _LiftingRecorder if lift else Recorder)(name)
+    with torch.inference_mode(False), torch.enable_grad():  # to see the body turn it off
+        symbols = [
+            Symbol(
+                builder,
+                builder.add(role, literal=label),
+                is_number=role == "scalar",
+                is_stored=role == "list" or not is_ours,
+            )
+            for role, label in declared
+        ]
+        result = call_with(with_scalar_maths(function), slots, symbols)
+    stops_gradients = isinstance(builder, Recorder) and builder.stops_gradients
+
+    packing = "none" if result is None else "tuple" if isinstance(result, (tuple, list)) else "one"
+    results = {"none": (), "one": (result,), "tuple": result}[packing]
+    for value in results:
+        if not isinstance(value, Symbol):
+            refuse(f"{name}: it returns a {type(value).__name__} that no argument leads to")
+    for symbol, (_, label) in zip(symbols, declared, strict=True):
+        if symbol.stale:
+            refuse(
+                f"{name}: it writes to the result of {label}.to(), which may or may not be {label}"
+            )
+    writes = [(s.written, a) for a, s in enumerate(symbols) if s.written is not None]
+    if not results and not writes:
+        refuse(f"{name}: it neither returns anything nor writes to an argument")
+    room = MAX_ARGUMENTS * 3 // 4 - len(declared) - len(results)  # a backward needs some too
+    numbers = builder.keep(room) if isinstance(builder, _LiftingRecorder) else []
+    if sum(node.head in ROLES for node in builder.nodes) + len(results) > MAX_ARGUMENTS:
+        refuse(f"{name}: it has more than {MAX_ARGUMENTS} arguments and results")
+    if len(builder.nodes) > MAX_NODES:
+        refuse(f"{name}: it has more than {MAX_NODES} operations")
+    attributes: dict[str, list[str]] = {"ordered": []} if writes and not is_ours else {}
+    graph = builder.finish([value.node for value in results], writes, attributes)
+    augmented = tuple(a for a, s in enumerate(symbols) if s.is_augmented and not is_ours)
+    return Traced(graph, packing, numbers, augmented, stops_gradients)

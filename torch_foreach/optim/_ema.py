@@ -1,0 +1,350 @@
+"""`EMA`: an average of a model over time."""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._core.native import native
+from .._core.private_torch import never_compiled
+from .._ops.api import FUNCTIONS
+from .._tracing.fuse import kernel
+from ._model import Model, plain_name, unwrapped
+
+_FORMAT_VERSION = 1
+_CLOCK = itertools.count()
+
+
+def moved_towards(average: Any, value: Any, decay: Any) -> Any:
+    """An infinity has no average with anything, so there the value is taken as it is."""
+    moved = average.lerp(value, 1 - decay)
+    return torch.where(moved.isfinite(), moved, value)
+
+
+@kernel
+def _lerp_(average: Any, value: Any, *, decay: Any) -> None:
+    average.copy_(moved_towards(average, value, decay))
+
+
+@dataclass
+class _User:
+    """An optimiser that updates an EMA."""
+
+    optimizer: Callable[[], Any]
+    time: int  # when it was made, or last stepped
+    has_stepped: bool = False
+
+
+class Work(NamedTuple):
+    """An update, or a part of one."""
+
+    averages: list[Tensor]
+    values: list[Tensor]
+    copies: list[Tensor]
+    originals: list[Tensor]
+
+    def run(self, decay: float) -> None:
+        if self.averages:
+            _lerp_(self.averages, self.values, decay=decay)
+        if self.copies:
+            FUNCTIONS["copy_"](self.copies, self.originals)
+
+    def without(self, ids: set[int]) -> "Work":
+        def kept(tensors: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
+            return [x for x, source in zip(tensors, sources, strict=True) if id(source) not in ids]
+
+        return Work(*map(kept, self, (self.values, self.values, self.originals, self.originals)))
+
+    def fits(self) -> bool:
+        """Whether no tensor has been resized, converted or moved in place."""
+        ours, theirs = self.averages + self.copies, self.values + self.originals
+        if not is_dynamo_compiling():
+            return native.can_hold(ours, theirs)
+        return all([_can_hold(x, value) for x, value in zip(ours, theirs, strict=True)])
+
+
+def _wide_type(x: Tensor) -> torch.dtype:
+    return torch.float32 if x.is_floating_point() and x.itemsize < 4 else x.dtype
+
+
+def _can_hold(average: Tensor, x: Tensor) -> bool:
+    is_wide = average.dtype in (_wide_type(x), torch.float64)
+    return is_wide and average.shape == x.shape and average.device == x.device
+
+
+def _started(x: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return x.detach().to(_wide_type(x), copy=True)
+
+
+def _checked_decay(decay: Any) -> Any:
+    decay = decay.item() if type(decay).__module__ == "numpy" else decay
+    if not isinstance(decay, (int, float, Tensor)) or not 0 <= decay <= 1:
+        raise ValueError(f"foreach.EMA: decay must be between 0 and 1, and is {decay!r}")
+    return decay
+
+
+class EMA:
+    """An exponential moving average of a model: `average += (1 - decay) * (value - average)`.
+
+    It starts from the model as it is, averages in float32 or wider, and counts tied weights once.
+    Call `update()` after each step, or pass it to an optimiser as `ema=`, which then does so within
+    its own pass.
+
+    - `buffers="average"` averages float buffers and copies the others. `"copy"` keeps the latest
+      value of each, and `"live"` leaves them alone, also in `applied()`.
+    - `parameters` chooses the parameters to cover, as tensors or by name. By default it is all.
+
+    >>> model = torch.nn.Linear(2, 2)
+    >>> ema = fe.EMA(model, decay=0.999)
+    >>> ema.update()
+    >>> with ema.applied():
+    ...     prediction = model(torch.ones(2))
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        decay: float = 0.999,
+        buffers: Literal["average", "copy", "live"] = "average",
+        *,
+        parameters: Iterable[Tensor | str | tuple[str, Tensor]] | None = None,
+    ) -> None:
+        if buffers not in ("average", "copy", "live"):
+            raise ValueError(
+                f"foreach.EMA: buffers must be 'average', 'copy' or 'live', not {buffers!r}"
+            )
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"foreach.EMA: model must be a Module, not {type(model).__name__}")
+        self.decay, self._buffers = decay, buffers
+        self._model, self._covers_all = Model(unwrapped(model)), parameters is None
+        self._tensors = {} if parameters is None else self._chosen(parameters)
+        self._averages = {name: _started(x) for name, x in self._tensors.items()}
+        self._work: Work | None = None
+        self._users: list[_User] = []
+        self._follow()
+
+    @property
+    def decay(self) -> float:
+        """It may be set between steps, as for a warm-up."""
+        return self._decay
+
+    @decay.setter
+    def decay(self, decay: float) -> None:
+        self._decay = _checked_decay(decay)
+
+    def _chosen(self, parameters: Iterable[Any]) -> dict[str, Tensor]:
+        named = {n: x for n, (x, kind) in self._model.tensors().items() if kind == "parameter"}
+        names = {id(x): name for name, x in reversed(named.items())}
+        by_plain_name = {plain_name(name): x for name, x in named.items()} | named
+        chosen = {}
+        for at, item in enumerate(parameters):
+            x = item[1] if isinstance(item, tuple) else item
+            if isinstance(item, str):
+                x = by_plain_name.get(item, by_plain_name.get(plain_name(item)))
+            if id(x) not in names:
+                which = repr(item) if isinstance(item, str) else f"a {type(x).__name__}"
+                raise ValueError(
+                    f"foreach.EMA: parameters[{at}] is {which}, not a parameter of the model"
+                )
+            chosen[names[id(x)]] = x
+        if not chosen:
+            raise ValueError("foreach.EMA: parameters is empty; was it an iterator, used already?")
+        return chosen
+
+    def _current(self) -> Work:
+        """The whole update, for the model as it now is."""
+        is_stale = self._work is None or self._model.has_changed() or not self._work.fits()
+        if is_stale and (misfits := self._follow()):
+            raise RuntimeError(
+                f"foreach.EMA: {misfits[0]}. Make a new EMA or, if it is a buffer, use "
+                "buffers='copy' or 'live'"
+            )
+        assert self._work is not None
+        return self._work
+
+    @never_compiled
+    def _follow(self) -> list[str]:
+        """Matches the averages to the model. Returns complaints about any that no longer fit."""
+        found = self._model.tensors()
+        # An average stays with its tensor, whatever that is now called, or else with its name.
+        present = {id(x) for x, _ in found.values()}
+        by_id = {id(x): self._averages[name] for name, x in self._tensors.items()}
+        by_name = {
+            n: x for n, x in self._averages.items() if id(self._tensors.get(n)) not in present
+        }
+        blended: dict[str, Tensor] = {}
+        copied: dict[str, Tensor] = {}
+        misfits = []
+        for name, (x, kind) in found.items():
+            average = by_id.get(id(x), by_name.get(name))
+            is_covered = {
+                "parameter": self._covers_all or average is not None,
+                "buffer": self._buffers != "live",
+            }
+            if id(x) not in present or not is_covered.get(kind) or x.layout != torch.strided:
+                continue
+            present.remove(id(x))  # so that a tied one counts once
+            is_float = x.is_floating_point() or x.is_complex()
+            blends = is_float and (kind == "parameter" or self._buffers == "average")
+            if average is None or average.is_meta or not (blends or _can_hold(average, x)):
+                average = _started(x)
+            elif average.shape != x.shape or type(average) is not type(x.detach()):
+                misfits.append(f"{name} is now {_described(x)}, its average {_described(average)}")
+            elif not _can_hold(average, x):
+                with torch.inference_mode(False):
+                    average = average.to(
+                        x.device, torch.promote_types(average.dtype, _wide_type(x))
+                    )
+            (blended if blends else copied)[name] = average
+        self._averages = blended | copied
+        self._tensors = {name: found[name][0] for name in self._averages}
+        ours, theirs, count = [*self._averages.values()], [*self._tensors.values()], len(blended)
+        work = Work(ours[:count], theirs[:count], ours[count:], theirs[count:])
+        self._work = None if misfits else work
+        return misfits
+
+    def update(self) -> None:
+        """Moves the averages towards the model's present values."""
+        with torch.no_grad():
+            self._current().run(self._decay)
+
+    def _attach(self, optimizer: Any) -> None:
+        users = vars(self).setdefault("_users", [])  # unpickling may reach an optimiser first
+        if all(user.optimizer() is not optimizer for user in users):
+            users.append(_User(weakref.ref(optimizer), next(_CLOCK)))
+
+    @never_compiled
+    def _left_to_others(self, optimizer: Any, work: Work) -> set[int]:
+        """Each of several optimisers averages the parameters that it holds. What several hold, or
+        none does, falls to the newest of those that were made or have stepped since its last step.
+        """
+        self._attach(optimizer)
+        users = [user for user in self._users if getattr(user.optimizer(), "ema", None) is self]
+        self._users, at = users, [user.optimizer() for user in users].index(optimizer)
+        held = [{id(x) for g in u.optimizer().param_groups for x in g["params"]} for u in users]
+        unheld = set(map(id, work.values + work.originals)).difference(*held)
+        left: set[int] = set()
+        for other, (user, ids) in enumerate(zip(users, held, strict=True)):
+            is_active = user.time > users[at].time
+            if other > at and is_active:
+                left |= ids | unheld
+            elif is_active or not user.has_stepped or ids.isdisjoint(held[at]):
+                left |= ids - held[at]  # or else this one has taken over from it
+        users[at].time, users[at].has_stepped = next(_CLOCK), True
+        return left
+
+    def _divide(self, optimizer: Any, groups: list[Sequence[Tensor]]) -> tuple[list[Any], Work]:
+        """For a step of these groups of parameters: the averages to move within each one's pass,
+        or None if it has a parameter without one; and the work that is left."""
+        work = self._current()
+        if len(self._users) > 1:
+            work = work.without(self._left_to_others(optimizer, work))
+        elif self._users:
+            self._users[0].has_stepped = True
+        if [len(group) for group in groups] == [len(work.values)] and all(
+            map(operator.is_, groups[0], work.values)
+        ):
+            return [work.averages], Work([], [], work.copies, work.originals)
+        left = {id(value): position for position, value in enumerate(work.values)}
+        shares: list[Any] = []
+        for group in groups:
+            ids = [id(parameter) for parameter in group]
+            is_ours = len(set(ids)) == len(ids) and all([key in left for key in ids])
+            shares.append([work.averages[left.pop(key)] for key in ids] if is_ours else None)
+        averages, values = ([tensors[i] for i in left.values()] for tensors in work[:2])
+        return shares, Work(averages, values, work.copies, work.originals)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Puts the averages into the model. Its own values come back afterwards, whatever happened
+        to it meanwhile."""
+        self._current()
+        before = self._tensors, self._averages
+        try:
+            with self._model.holding([*self._tensors.values()], [*self._averages.values()]):
+                yield
+        finally:
+            (self._tensors, self._averages), self._work = before, None
+
+    def state_dict(self) -> dict[str, Any]:
+        """`averages` has the unwrapped model's names; a tied weight is under its first."""
+        self._follow()
+        return {"version": _FORMAT_VERSION, "decay": self._decay, "averages": dict(self._averages)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Checks all of it first. Averages of tensors that this EMA leaves alone are skipped."""
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if not isinstance(version, int) or version != _FORMAT_VERSION:
+            raise ValueError(
+                f"foreach.EMA: cannot load a state dict of version {version}; "
+                f"this release reads version {_FORMAT_VERSION}"
+            )
+        decay, saved = _checked_decay(state.get("decay")), state.get("averages")
+        if not isinstance(saved, Mapping):
+            raise ValueError(f"foreach.EMA: averages must be a dict, not {type(saved).__name__}")
+        self._follow()
+        known = {plain_name(name) for name in self._model.tensors()}
+        for name in saved:
+            if plain_name(str(name)) not in known:
+                raise KeyError(f"foreach.EMA: the state dict has {name!r}, which the model lacks")
+        by_plain_name = {plain_name(name): x for name, x in saved.items()}
+        targets, sources = {}, {}
+        for name, x in self._tensors.items():
+            if plain_name(name) not in by_plain_name:
+                raise KeyError(f"foreach.EMA: the state dict lacks {name!r}")
+            source = sources[name] = saved.get(name, by_plain_name[plain_name(name)])
+            if not _is_like(source, x):
+                raise RuntimeError(
+                    f"foreach.EMA: {name} is {_described(source)} in the state dict, and "
+                    f"{_described(x)} in the model"
+                )
+            own = self._averages[name]
+            targets[name] = own if own.shape == x.shape else _started(x)
+        with torch.no_grad():
+            FUNCTIONS["copy_"](targets, sources)
+        self._averages.update(targets)
+        self._decay, self._work = decay, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """In plain containers, so that a pickle names no private class."""
+        state = {key: value for key, value in vars(self).items() if key not in ("_users", "_work")}
+        return state | {"_model": self._model.arguments()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).setdefault("_users", [])
+        state = _from_places(dict(state)) if "_places" in state else state
+        vars(self).update(state, _work=None, _model=Model(*state["_model"]))
+
+
+def _from_places(state: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 pickled the dicts that hold the model's tensors, and not the model."""
+    names, places = state.pop("_names"), state.pop("_places")
+    tables = [(n.removesuffix(key), items) for n, (items, key) in zip(names, places, strict=True)]
+    del state["_averaged"]
+    return state | {
+        "_decay": state["decay"],
+        "_model": (tables, state["_fsdp_modules"]),
+        "_averages": dict(zip(names, state["_averages"], strict=True)),
+        "_tensors": {},
+        "_buffers": "average",
+        "_covers_all": False,
+    }
+
+
+def _is_like(saved: Any, x: Tensor) -> bool:
+    is_usable = isinstance(saved, Tensor) and saved.layout == torch.strided and not saved.is_meta
+    return is_usable and saved.shape == x.shape and saved.is_complex() == x.is_complex()
+
+
+def _described(x: Any) -> str:
+    if not isinstance(x, Tensor):
+        return repr(x)
+    return f"a {x.dtype} {type(x.detach()).__name__} of shape {tuple(x.shape)}"

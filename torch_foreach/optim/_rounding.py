@@ -1,0 +1,45 @@
+"""Stochastic rounding, as a rewrite of a step's graph."""
+
+import functools
+import itertools
+
+from .._core.graph import Graph, Node
+from .._core.rewrite import Rewrite
+from .._core.table import OPS
+
+GOLDEN = 0x9E3779B97F4A7C15  # spreads small integers over all the bits of a key
+_NARROW = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+
+
+def stochastic(graph: Graph) -> Graph:
+    """Makes every rounding stochastic, if the graph has the arguments for that."""
+    if "rounding.key" not in graph.names:
+        return graph
+    new, roundings = Rewrite(graph), itertools.count()
+    key, count, entry = (graph.names.index(f"rounding.{n}") for n in ("key", "count", "entry"))
+    key = new.add("add", new.add("add", key, count, new.number(2**36)), entry, new.number(64))
+
+    @functools.cache  # so a value that is both stored and read back is rounded once
+    def rounded(value: int, like: int) -> int:
+        if new.nodes[like].head == "dither":
+            return rounded(value, new.nodes[like].inputs[-1])
+        n = next(roundings)  # each has a key that no other rounding, entry or step has
+        own = new.add("add", key, new.number((n % 64 + n // 64 * GOLDEN) % 2**62), new.number(1))
+        return new.add("dither", value, own, like)
+
+    def wide(node: int) -> int:
+        """The kernels compute in float32 anyway, but PyTorch's own ops would round to nearest."""
+        return new.add("widen", node) if new.nodes[node].head in ("list", "dither") else node
+
+    def replace(index: int, node: Node) -> int | None:
+        head, inputs, literal = node
+        if head in OPS or head == "assign":
+            return new.add(head, *map(wide, inputs))
+        if head == "like":
+            return rounded(new.add(head, inputs[0], wide(inputs[1])), inputs[1])
+        if head == "to" and literal in _NARROW:
+            return rounded(inputs[0], new.add_node(node))
+        return rounded(*inputs) if head == "as" else None
+
+    new.copy(replace)
+    return new.result(writes=[(rounded(value, a), a) for value, a in new.writes])
