@@ -1,8 +1,12 @@
 """Builds the extension module, and one kernel library for each instruction set."""
 
 import copy
+import json
 import os
 import platform
+import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -46,7 +50,6 @@ FLAGS = [
 # None of these changes a result. Multiply-adds are fused only where the source says so, and
 # integers wrap around as they do in PyTorch.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"]
-KERNEL_FLAGS += toolchain.scheduling_flags()
 OPENMP = toolchain.openmp_flags()
 
 
@@ -73,12 +76,13 @@ def wanted_instruction_sets() -> list[str]:
 
 def extensions() -> list[Extension]:
     kernels = list(KERNELS.glob("*.cpp"))
+    flags = KERNEL_FLAGS + toolchain.scheduling_flags()
     rest = [path for path in SOURCE.rglob("*.cpp") if path not in kernels]
     return [
         # On macOS, OpenMP's symbols are left to the runtime that PyTorch has loaded.
         extension("_C", rest, ["-O2", *OPENMP], OPENMP if sys.platform == "linux" else []),
         *(
-            extension(f"_kernels_{name}", kernels, KERNEL_FLAGS + INSTRUCTION_SETS[name], [])
+            extension(f"_kernels_{name}", kernels, flags + INSTRUCTION_SETS[name], [])
             for name in wanted_instruction_sets()
         ),
     ]
@@ -87,7 +91,7 @@ def extensions() -> list[Extension]:
 def joined(sources: list[str], scratch: Path) -> list[str]:
     """Compiles each of these folders as one file, as PyTorch's headers take most of their time."""
     scratch.mkdir(parents=True, exist_ok=True)
-    for folder in ("dispatch", "routines", "python"):
+    for folder in ("compiler", "plan", "dispatch", "routines", "python"):
         parts = [source for source in sources if Path(source).parent.name == folder]
         if parts:
             unit = scratch / f"{folder}.cpp"
@@ -96,6 +100,33 @@ def joined(sources: list[str], scratch: Path) -> list[str]:
                 unit.write_text(text)
             sources = [str(unit), *(source for source in sources if source not in parts)]
     return sources
+
+
+def ship_headers(folder: Path) -> None:
+    """What a printed loop needs to be compiled: the headers that it includes, and the flags."""
+    shutil.rmtree(folder, ignore_errors=True)
+    pending = ["cpu/kernels/loop.h"]
+    while pending:
+        text = (SOURCE / (name := pending.pop())).read_text()
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+        pending += re.findall(r'^#include "(.*)"', text, re.MULTILINE)
+    common = [toolchain.STANDARD, "-fvisibility=hidden", "-fno-strict-aliasing", *KERNEL_FLAGS]
+    flags = {name: common + own for name, own in INSTRUCTION_SETS.items()}
+    (folder / "flags.json").write_text(json.dumps(flags))
+
+
+def build_loops(package: Path) -> None:
+    """The package that has just been built prints them, from the optimisers' own rules."""
+    for stale in package.glob("_loops_*.so"):
+        stale.unlink()
+    # Hardly any x86 CPU in use lacks AVX2, so that baseline is left to the compiler at run time.
+    wanted = wanted_instruction_sets()
+    wanted = [name for name in wanted if name != "baseline"] or wanted
+    path = os.pathsep.join([str(package.parent.resolve()), *sys.path])
+    if not SANITIZE:  # such a build cannot be imported without its runtime
+        command = [sys.executable, "tools/build_loops.py", "build/loops", *wanted]
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
 
 
 class Build(BuildExtension):
@@ -127,6 +158,8 @@ class Build(BuildExtension):
         for name in set(INSTRUCTION_SETS) - set(wanted_instruction_sets()):
             (package / f"_kernels_{name}.so").unlink(missing_ok=True)
         (package / "_built_with.txt").write_text(torch.__version__)
+        ship_headers(package / "_headers")
+        build_loops(package)
 
 
 setup(ext_modules=extensions(), cmdclass={"build_ext": Build})

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import json
+import os
 import platform
 import re
 from pathlib import Path
@@ -16,7 +17,7 @@ from . import report
 from .harness import HERE, Result, keep_freed_memory
 
 SUITES = [
-    *("core", "optimisers", "features", "movement"),
+    *("core", "optimisers", "loops", "options", "features", "movement"),
     *("sweep", "sweep_1_thread", "examples", "distributed"),
 ]
 ON_REQUEST = ["cuda"]  # not part of `all`
@@ -83,6 +84,7 @@ def main() -> None:
 
     print(hardware)
     keep_freed_memory()
+    os.environ.setdefault("TORCH_FOREACH_JIT", "wait")  # or a compile would run beside the timing
     for suite in () if options.load else suites:
         results[suite] = run(suite, options.only, options.threads)
         save(options.json, hardware, results)  # after each suite, in case a later one fails

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 import torch_foreach as fe
+from torch_foreach._core.native import native
 
 from .harness import (
     HERE,
@@ -36,21 +37,11 @@ Measured = tuple[dict[str, float], dict[str, str]]  # seconds and notes
 
 
 def adamw(p: Tensor, g: Tensor, m: Tensor, v: Tensor, **s: float) -> None:
-    """As a paper gives it. No recipe in csrc/ops/recipes.h matches, so it runs tile by tile."""
+    """As a paper gives it."""
     m.copy_(s["beta1"] * m + (1 - s["beta1"]) * g)
     v.copy_(s["beta2"] * v + (1 - s["beta2"]) * g * g)
     m_hat, v_hat = m / (1 - s["beta1"] ** s["step"]), v / (1 - s["beta2"] ** s["step"])
     p -= s["lr"] * (m_hat / (v_hat.sqrt() + s["eps"]) + s["decay"] * p)
-
-
-def adamw_recipe(p: Tensor, g: Tensor, m: Tensor, v: Tensor, **s: float) -> None:
-    """In the steps that `fe.optim.AdamW` takes, which are compiled ahead of time as one loop."""
-    p *= 1 - s["lr"] * s["decay"]
-    m.lerp_(g, 1 - s["beta1"])
-    v.mul_(s["beta2"]).addcmul_(g, g, value=1 - s["beta2"])
-    root = (1 - s["beta2"] ** s["step"]) ** 0.5
-    size = s["lr"] * root / (1 - s["beta1"] ** s["step"])
-    p.addcdiv_(m, v.sqrt() + s["eps"] * root, value=-size)
 
 
 def adamw_chain(ps: Any, gs: Any, ms: Any, vs: Any, **s: float) -> None:
@@ -81,7 +72,8 @@ def empty_compiler_cache() -> Iterator[None]:
 
 def in_a_new_process(code: str) -> float:
     """The seconds that the code prints."""
-    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    threads = str(torch.get_num_threads())
+    environment = os.environ | {"OMP_NUM_THREADS": threads, "TORCH_FOREACH_JIT": "auto"}
     printed = subprocess.check_output(
         [sys.executable, "-c", code], cwd=HERE.parent, env=environment
     )
@@ -129,22 +121,23 @@ def compiled_entry() -> Callable[..., None]:
     return torch.compile(lambda *entry: adamw(*entry, **SETTINGS), dynamic=True)
 
 
-def fused(workload: str, rule: Callable[..., None]) -> Measured:
+def fused(workload: str, as_loop: bool) -> Measured:
     lists = [tensors(workload) for _ in range(4)]
     flat = list(zip(*([x.flatten().detach() for x in xs] for xs in lists), strict=True))
-    function, kernel = fe.fuse(rule), compiled_entry()
+    function, kernel = fe.fuse(adamw), compiled_entry()
     contenders: Contenders = {
         OURS: functools.partial(function, *lists, **SETTINGS),
         "foreach": functools.partial(adamw_chain, *lists, **SETTINGS),
         "compiled entries": lambda: [kernel(*entry) for entry in flat],
         LIMIT: memory_limit(lists[0], 4),
     }
-    notes = {"kernels": str(function.program(*lists, **SETTINGS)).split(", ")[-2].split()[0]}
     if workload == "ppo_mlp":
         whole = torch.compile(lambda *lists: adamw_chain(*lists, **SETTINGS), dynamic=False)
         contenders["compiled list"] = functools.partial(whole, *lists)
+    native.use_loops(as_loop)
     seconds = interleaved(contenders)
-    return seconds, notes | (peaks(contenders) if workload == "resnet50" else {})
+    native.use_loops(True)
+    return seconds, peaks(contenders) if workload == "resnet50" else {}
 
 
 def fused_call(workload: str) -> Callable[[], object]:
@@ -218,8 +211,8 @@ CASES: dict[str, tuple[Callable[[str], Measured], dict[str, str]]] = {
     "addcmul and its backward": (backward, {"lora_r8": "1.5x"}),
     "compiling AdamW, cold": (compile_time, {"mobilenet_v2": "1x"}),
     "AdamW, compiled": (compiled_over_eager, {"resnet50": "0.91x"}),
-    "@fuse AdamW, tiles": (functools.partial(fused, rule=adamw), FUSE_TARGETS),
-    "@fuse AdamW, recipe": (functools.partial(fused, rule=adamw_recipe), FUSE_TARGETS),
+    "@fuse AdamW, tiles": (functools.partial(fused, as_loop=False), FUSE_TARGETS),
+    "@fuse AdamW, loop": (functools.partial(fused, as_loop=True), FUSE_TARGETS),
     "@fuse first call": (fuse_first_call, {"ppo_mlp": "1x"}),
     "@fuse fixed cost": (fuse_fixed_cost, {"1 element": "1x"}),
     "import": (import_time, {"after torch": "1x"}),

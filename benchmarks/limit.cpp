@@ -28,3 +28,9 @@ extern "C" void move_4(int64_t n, int threads, Words a, Words b, Words c, Words 
 #pragma omp parallel for simd num_threads(threads)
   for (int64_t i = 0; i < n; ++i) a[i] += b[i], c[i] += b[i], d[i] += b[i];
 }
+
+// Reads five and writes four back, as AdamW does with amsgrad.
+extern "C" void move_5(int64_t n, int threads, Words a, Words b, Words c, Words d, Words e) {
+#pragma omp parallel for simd num_threads(threads)
+  for (int64_t i = 0; i < n; ++i) a[i] += b[i], c[i] += b[i], d[i] += b[i], e[i] += b[i];
+}

@@ -87,6 +87,16 @@ def sweep(results: Results) -> str:
     return table(head, means) + (f"\n\n{losses}" if slower else "")
 
 
+def worst(results: list[Result]) -> str:
+    if not results:
+        return details(results)
+    losses = sum(r.speedup < 1 - TIE for r in results)
+    return (
+        f"{details(sorted(results, key=lambda r: r.speedup)[:10])}\n\nOf {len(results)} cases, "
+        f"{losses} lose. The geometric mean is {ratio(geometric_mean(results))}."
+    )
+
+
 def filled(path: Path, parts: dict[str, str]) -> str:
     """The file's text, with each part put between `<!-- name -->` and `<!-- /name -->`."""
     text = path.read_text(encoding="utf-8")
@@ -99,13 +109,14 @@ def filled(path: Path, parts: dict[str, str]) -> str:
 
 
 def publish(machine: str, results: Results, root: Path = HERE.parent) -> None:
-    tabled = {k: v for k, v in results.items() if k not in (*SWEEPS, "cuda")}
+    tabled = {k: v for k, v in results.items() if k not in (*SWEEPS, "options", "cuda")}
     headline = [r for r in results["core"] + results["optimisers"] if r.case in HEADLINE]
     caption = f"Speed-up over the fastest peer. Measured on {machine}."
     parts = {suite: details(found) for suite, found in tabled.items()} | {
         "summary": f"![Speed-ups by workload](performance.svg)\n\n{grid(headline)}\n\n{caption}",
         "shortfalls": shortfalls([r for found in tabled.values() for r in found]),
         "sweep": sweep(results),
+        "options": worst(results["options"]),
     }
     pages = {
         root / "docs" / "performance.md": parts,

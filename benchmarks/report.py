@@ -23,7 +23,7 @@ def target(result: Result) -> str:
 
 
 def line(result: Result) -> str:
-    parts = [f"{result.case:28}{result.workload:13}{duration(result.seconds[OURS]):>9}"]
+    parts = [f"{result.case:40}{result.workload:13}{duration(result.seconds[OURS]):>9}"]
     parts.append(f"{result.speedup:6.2f}x {result.peer:14}")
     parts.append(f"{result.over_limit:5.2f} limit" if result.over_limit else " " * 11)
     if result.target:

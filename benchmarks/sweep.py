@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 import torch_foreach as fe
-from torch_foreach import _reference
 from torch_foreach._core.table import COMPOSED, ELEMENTWISE, FLOATS, PUBLIC, Op
+from torch_foreach._eager import reference
 
 from .harness import OURS, Contenders, Result, interleaved, tensors
 
@@ -30,9 +30,9 @@ def peer(op: Op, name: str) -> Callable[..., Any]:
         return PLAIN.get(name) or getattr(torch, f"_foreach_{name}")
     single = getattr(torch, name, None) or getattr(torch.nn.functional, name, None)
     if single is None and op.kind == ELEMENTWISE:
-        single = functools.partial(_reference.elementwise, name)
+        single = functools.partial(reference.elementwise, name)
     elif single is None:
-        single = functools.partial(_reference.reduction, name, dims=None, keepdim=False)
+        single = functools.partial(reference.reduction, name, dims=None, keepdim=False)
     return lambda *lists: list(map(single, *lists))
 
 

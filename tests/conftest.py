@@ -18,6 +18,8 @@ settings.load_profile("quick")
 
 # That cache is keyed neither on our derivatives nor on how a function's inputs alias each other.
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+# No test depends on the user's cache or leaves anything there; tests/backends/loops compiles.
+os.environ["TORCH_FOREACH_JIT"] = "off"
 
 
 @pytest.fixture(autouse=True)

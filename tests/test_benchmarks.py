@@ -44,17 +44,13 @@ def test_an_optimiser_and_its_peers_take_the_same_steps(make):
         torch.testing.assert_close(ours, change(peer), rtol=1e-5, atol=1e-13)
 
 
-@pytest.mark.parametrize(
-    "rule, is_recipe", [(features.adamw, False), (features.adamw_recipe, True)]
-)
-def test_both_fused_adamws_are_the_chain_and_only_one_is_a_recipe(rule, is_recipe):
-    settings, fused = features.SETTINGS | {"lr": 0.1}, fe.fuse(rule)
+def test_the_fused_adamw_is_the_chain():
+    settings, fused = features.SETTINGS | {"lr": 0.1}, fe.fuse(features.adamw)
     ours = [tensors("ppo_mlp") for _ in range(4)]
     theirs = [[x.clone() for x in xs] for xs in ours]
     fused(*ours, **settings)
     features.adamw_chain(*theirs, **settings)
     torch.testing.assert_close(ours, theirs)
-    assert (", 1 kernel" in str(fused.program(*ours, **settings))) == is_recipe
 
 
 @pytest.mark.parametrize("suite", [s for s in command.SUITES if not s.endswith("_1_thread")])
@@ -81,6 +77,7 @@ def test_a_regression_is_a_ratio_that_fell():
 RESULTS = {suite: [] for suite in command.SUITES} | {
     "core": [result("add_", 0.25, "6x"), result("total_norm", 0.99), result("slow", 2.0)],
     "features": [Result("import", "after torch", {"ours": 0.2, "budget": 0.15}, "1x")],
+    "options": [result(f"option {n}", 1.25 - n / 10) for n in range(12)],
     "sweep": [result("exp", 0.125, "0.95x"), result("sin", 2.0, "0.95x")],
 }
 
@@ -111,9 +108,12 @@ def test_publishing_shows_misses_ties_and_losses_and_keeps_the_prose(publish, tm
         "under 150 ms **missed**",
         "| all | tiny | 2.0x | 2 | 1 | 1 |",
         "`sin` 0.50",
+        "`option 9`",
+        "Of 12 cases, 2 lose.",
         "## Method",
     ):
         assert expected in text
+    assert "`option 10`" not in text
     before, *headline, after = readme.read_text().splitlines()
     assert (before, after) == ("before", "after")
     assert "| `add_` | 4.0x |" in headline

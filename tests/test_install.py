@@ -140,6 +140,8 @@ def test_the_sdist_holds_every_source_and_nothing_built(tmp_path):
         for path in (checkout / folder).rglob("*")
         if path.is_file() and path.suffix != ".pyc"
     }
-    built = {name for name in files if name.endswith((".so", "_built_with.txt"))}
+    built = {
+        name for name in files if name.endswith((".so", "_built_with.txt")) or "/_headers/" in name
+    }
     assert files - shipped == built
     assert "torch_foreach/py.typed" in shipped

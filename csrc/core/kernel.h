@@ -22,7 +22,7 @@ struct alignas(kCellBytes) Cell {
   char bytes[kCellBytes];
 };
 
-inline constexpr int kMaxInputs = 16;
+inline constexpr int kMaxInputs = 4;
 
 // Consecutive elements of one entry, in the order that the plan visits them.
 struct Span {
@@ -80,9 +80,10 @@ struct OpKernels {
   Reducer reducer[kComputeTypes] = {};
 };
 
-struct RecipeKernels {
-  Kernel float32 = nullptr;
-  Kernel bfloat16 = nullptr;
+// What a library of printed loops exports, in an array that ends with an empty one.
+struct CompiledLoop {
+  const char* source;
+  const Kernel* kernels;
 };
 
 // Rows and columns of elements. Both strides are in bytes, and may be zero or negative.
@@ -115,13 +116,14 @@ struct Lines {
 // Normalises each line in place. Indexed by compute type.
 using LineKernels = void (*[2])(const Lines&);
 
-inline constexpr int kMaxOps = 192, kMaxRecipes = 32;
+inline constexpr int kMaxOps = 192;
 
 struct KernelLibrary {
   OpKernels ops[kMaxOps];                 // in the order of ops/table.def
-  RecipeKernels recipes[kMaxRecipes];     // in the order of ops/recipes.h
   Kernel convert[kDTypes][kDTypes] = {};  // [from][to]: equal types, or either a compute type
   Movers movers[9];                       // by element size
+  // Adds each column of floats to its total. The elements of a row follow each other.
+  void (*add_rows[kDTypes])(double* totals, Plane from, int64_t columns, int64_t rows) = {};
   LineKernels softmax = {};
   LineKernels rms_norm = {};
 };

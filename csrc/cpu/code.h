@@ -1,9 +1,13 @@
 // Code: the kernel calls that run a program on the CPU.
 #pragma once
 
+#include <memory>
+
 #include "core/program.h"
 
 namespace foreach {
+
+class Looped;
 
 // One sweep over an entry's elements.
 // Its slots are, in order: the program's ports, constants, reductions, then tile buffers.
@@ -19,10 +23,12 @@ struct Pass {
     int size;
   };
   struct Reduction {
+    const Op* op;
     const Reducer* reducer;
-    int parameter;  // the cell of its float64 parameter, or -1
-    int result;     // the cell that receives it
-    DType type;     // of the result: F64 or I64
+    int parameter;    // the cell of its float64 parameter, or -1
+    int result;       // the cell that receives it
+    DType type;       // of the result: F64 or I64
+    bool reads_port;  // its operand is a tensor as it is stored, or widened
   };
 
   std::vector<Instruction> instructions;
@@ -30,11 +36,12 @@ struct Pass {
   std::vector<Constant> constants;
   std::vector<Reduction> reductions;
   int buffers = 0;
-  bool copies = false;  // its one instruction moves a port to another of the same dtype
-  int tile = 0;         // how many elements each instruction takes at a time
-  int widest = 1;       // the largest element size in any slot
-  int bytes = 0;        // of all its ports, for each element
-  int cost = 0;         // for each element, in the unit of kRowCost
+  bool copies = false;             // its one instruction moves a port to another of the same dtype
+  int tile = 0;                    // how many elements each instruction takes at a time
+  int widest = 1;                  // the largest element size in any slot
+  int bytes = 0;                   // of all its ports, for each element
+  int cost = 0;                    // for each element, in the unit of kRowCost
+  std::shared_ptr<Looped> looped;  // its faster form, if it can have one
 };
 
 // Work on an entry's scalars, before the pass of the same index or after the last. Slots are cells.

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/prefetch.h"
+#include "cpu/loops.h"
 #include "cpu/scalars.h"
 #include "cpu/split.h"
 #include "cpu/streaming.h"
@@ -24,6 +25,7 @@ int own_index(const Row& row, int passes_left) {
 void run_scalar_stage(Plan& plan, std::span<const Row> rows, int passes_left) {
   ScalarRunner& runner = ScalarRunner::of_this_thread();
   const Word* done = nullptr;
+  const ScalarStage* last = nullptr;
   for (const Row& row : rows) {
     Word* cells = plan.cells.data() + row.cells;
     if (cells == done && row.repeats && !row.code->divides_integers) continue;
@@ -37,7 +39,7 @@ void run_scalar_stage(Plan& plan, std::span<const Row> rows, int passes_left) {
     if (index == 0 && row.repeats && done) {
       if (cells != done) std::copy_n(done, row.code->cells.size(), cells);
     } else if (cells != done) {
-      runner.run(stage, cells, row.code->cells.size());
+      runner.run(stage, cells, row.code->cells.size(), std::exchange(last, &stage) == &stage);
     }
     done = cells;
     for (int divisor : stage.divisors) {
@@ -113,7 +115,7 @@ class Sweep {
       const Code* code = rows_[first].code;
       while (last < end && rows_[last].code == code) ++last;
       const int index = own_index(rows_[first], passes_left_);
-      visit(index < 0 ? nullptr : &code->passes[index], first, last);
+      visit(index < 0 ? nullptr : &fastest_form(code->passes[index]), first, last);
     }
   }
 

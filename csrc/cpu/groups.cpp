@@ -4,9 +4,11 @@
 
 #include "cpu/executor.h"
 #include "cpu/library.h"
+#include "cpu/loops.h"
 #include "cpu/scalars.h"
 #include "cpu/split.h"
 #include "cpu/strided.h"
+#include "cpu/sums.h"
 #include "cpu/tiles.h"
 
 namespace foreach {
@@ -18,7 +20,7 @@ class GroupedRow {
  public:
   GroupedRow(Plan& plan, const Row& row)
       : code_(*row.code),
-        pass_(code_.passes[0]),
+        pass_(fastest_form(code_.passes[0])),
         reducer_(*pass_.reductions[0].reducer),
         layout_(row.layout < 0 ? nullptr : &plan.layouts[row.layout]),
         data_(&plan.data[row.data]),
@@ -110,7 +112,12 @@ int execute_groups(Plan& plan, std::span<const Row> rows) {
   std::vector<GroupedRow> jobs;
   jobs.reserve(rows.size());
   Split split(rows.size());
+  std::vector<const Row*> sums;
   for (const Row& row : rows) {
+    if (sums_columns(plan, row)) {
+      sums.push_back(&row);
+      continue;
+    }
     const GroupedRow& job = jobs.emplace_back(plan, row);
     split.add(job.units(), job.cost());
   }
@@ -122,7 +129,7 @@ int execute_groups(Plan& plan, std::span<const Row> rows) {
     });
   });
   for (GroupedRow& job : jobs) job.merge_pieces();
-  return threads;
+  return std::max(threads, sum_columns(plan, sums));
 }
 
 }  // namespace foreach

@@ -28,7 +28,7 @@ std::unique_ptr<Loaded> load() {
   const std::string capability = at::get_cpu_capability();
   std::string problem;
   for (int i = capability == "AVX512" ? 0 : capability == "AVX2" ? 1 : 2; i < 3; ++i) {
-    const std::string path = own_folder() + "_kernels_" + std::string(kBestFirst[i]) + ".so";
+    const std::string path = library_path("kernels", kBestFirst[i]);
     void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (void* fill = handle ? dlsym(handle, "foreach_fill") : nullptr) {
       auto loaded = std::make_unique<Loaded>();
@@ -47,6 +47,10 @@ const Loaded& loaded() {
 }
 
 }  // namespace
+
+std::string library_path(std::string_view kind, std::string_view instruction_set) {
+  return c10::str(own_folder(), "_", kind, "_", instruction_set, ".so");
+}
 
 const KernelLibrary& kernels() { return loaded().library; }
 std::string_view instruction_set() { return loaded().name; }

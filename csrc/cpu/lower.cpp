@@ -87,8 +87,10 @@ class Lowering {
       inputs = sources;
     const Register partial{Register::Kind::Partial, static_cast<int>(pass.reductions.size()),
                            DType::Bool};
-    pass.reductions.push_back(
-        {&reducer, op.parameters ? cell(inputs.back()) : -1, add_cell(v), value(v).dtype});
+    pass.reductions.push_back({&op, &reducer, op.parameters ? cell(inputs.back()) : -1, add_cell(v),
+                               value(v).dtype,
+                               value(sources[0]).kind == Kind::Argument &&
+                                   size_of(own) <= size_of(value(inputs[0]).dtype)});
     return {reducer.accumulate[index_of(value(inputs[0]).dtype)], partial, registers_of(inputs),
             &op};
   }

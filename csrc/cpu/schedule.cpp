@@ -3,10 +3,11 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "cpu/library.h"
-#include "cpu/shortcuts.h"
+#include "cpu/print.h"
 #include "cpu/tiles.h"
 
 namespace foreach {
@@ -63,6 +64,29 @@ void place_stores(std::vector<Step>& steps, std::vector<Store>& stores) {
   }
 }
 
+// One op between conversions from and to bfloat16 has a kernel for all of that.
+std::optional<Step> as_bfloat16_kernel(const std::vector<Step>& steps) {
+  const auto converts = [](const Step& step, Register::Kind kind, DType from, DType to) {
+    return !step.op && step.in[0].kind == kind && step.in[0].dtype == from && step.out.dtype == to;
+  };
+  const auto loads = [&](const Step& step) {
+    return converts(step, Kind::Port, DType::BF16, DType::F32) && step.out.kind == Kind::Tile;
+  };
+  if (steps.size() < 3 || !std::all_of(steps.begin(), steps.end() - 2, loads)) return std::nullopt;
+  Step step = steps.end()[-2];
+  const Step& store = steps.back();
+  if (!step.op || !converts(store, Kind::Tile, DType::F32, DType::BF16) || store.in[0] != step.out)
+    return std::nullopt;
+  auto input = step.in.begin();
+  for (; input != step.in.end() && input->kind == Kind::Tile; ++input)
+    *input = std::ranges::find(steps, *input, &Step::out)->in[0];
+  step.out = store.out;
+  step.kernel = kernels().ops[index_of(*step.op)].bfloat16;
+  const bool ends_in_scalars =
+      std::all_of(input, step.in.end(), [](Register r) { return r.kind == Kind::Cell; });
+  return step.kernel && ends_in_scalars ? std::optional(step) : std::nullopt;
+}
+
 void list_operands(const std::vector<Step>& steps, Pass& pass) {
   const auto note = [&](Register r, bool writes) {
     const int size = size_of(r.dtype);
@@ -86,7 +110,6 @@ void list_operands(const std::vector<Step>& steps, Pass& pass) {
   for (const Step& step : steps) {
     for (Register input : step.in) note(input, false);
     note(step.out, true);
-    for (Register port : step.also_writes) note(port, true);
   }
 }
 
@@ -95,9 +118,8 @@ void list_operands(const std::vector<Step>& steps, Pass& pass) {
 void schedule(std::vector<Step> steps, std::vector<Store> stores, const Code& code, Pass& pass) {
   drop_unused(steps, stores);
   place_stores(steps, stores);
-  for (const Step& step : steps)
-    pass.cost += step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
-  if (std::optional<Step> whole = as_one_kernel(steps)) {
+  for (const Step& step : steps) pass.cost += cost_of(step);
+  if (std::optional<Step> whole = as_bfloat16_kernel(steps)) {
     steps = {*whole};
     pass.cost = (pass.cost + 3) / 4;  // its values stay in registers, or come from a table
   }
@@ -147,6 +169,7 @@ void schedule(std::vector<Step> steps, std::vector<Store> stores, const Code& co
     }
   }
   pass.tile = tile_for(pass);
+  pass.looped = print_loops(steps, pass);
 }
 
 }  // namespace foreach

@@ -7,7 +7,7 @@
 namespace foreach {
 
 struct Register {
-  enum class Kind : uint8_t { Port, Cell, Partial, Tile, Loaded /* only within shortcuts.cpp */ };
+  enum class Kind : uint8_t { Port, Cell, Partial, Tile };
   Kind kind;
   int index;
   DType dtype;
@@ -19,16 +19,20 @@ struct Step {
   Kernel kernel;
   Register out;  // a tile has the index of the step that makes it
   std::vector<Register> in;
-  const Op* op = nullptr;             // null for a conversion, a copy, noise or a recipe
-  std::vector<Register> also_writes;  // a recipe's ports
+  const Op* op = nullptr;  // null for a conversion, a copy or a fill
 };
+
+inline int cost_of(const Step& step) {
+  return step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
+}
 
 struct Store {
   Register value;  // in the port's dtype
   int port;
 };
 
-// Fills in the code, accesses, constants, buffers and cost of a pass whose reductions are known.
+// Fills in the instructions, accesses, constants, buffers and cost of a pass whose reductions are
+// known.
 void schedule(std::vector<Step> steps, std::vector<Store> stores, const Code& code, Pass& pass);
 
 }  // namespace foreach

@@ -35,7 +35,7 @@ void TileRunner::set_pass(const Code& code, const Pass& pass) {
   code_ = &code;
   pass_ = &pass;
   cells_ = nullptr;
-  lone_ = pass.instructions.size() == 1 && !code.draws;
+  lone_ = pass.instructions.size() == 1;
   buffer_bytes_ = pass.tile * pass.widest + kLine;  // the extra line spreads them over cache sets
   const size_t first_buffer = ports + constants + pass.reductions.size();
   const size_t slot_bytes = (first_buffer + pass.buffers) * sizeof(char*);
@@ -100,8 +100,10 @@ void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
 void TileRunner::run_lone(char* const* data, int64_t begin, int64_t end) {
   Instruction ins = pass_->instructions[0];
   ins.streams = streams_ && streaming::suits(*pass_, data, {begin, end - begin});
-  for (int64_t at = begin; at < end; at += kLongTile)
-    run_tile(ins, data, {at, std::min(kLongTile, end - at)});
+  for (int64_t at = begin, count; at < end; at += count) {
+    count = std::min({kLongTile, end - at, kStreamLength - at % kStreamLength});
+    run_tile(ins, data, {at, count});
+  }
   if (ins.streams) streaming::finish();
 }
 

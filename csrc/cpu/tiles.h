@@ -36,7 +36,8 @@ class TileRunner {
     for (size_t r = 0; partials && r < pass_->reductions.size(); ++r)
       partial_slots_[r] = reinterpret_cast<char*>(partials + r);
     // A small entry is often one kernel call, and anything more would be much of its cost.
-    if (lone_ && !layout && end - begin < kLongTile && (end - begin) % kBlock == 0)
+    if (lone_ && !layout && end - begin < kLongTile && end < kStreamLength &&
+        (end - begin) % kBlock == 0)
       return run_tile(pass_->instructions[0], data, {begin, end - begin});
     run_any(data, layout, begin, end);
   }
@@ -52,6 +53,7 @@ class TileRunner {
 
  private:
   static constexpr int64_t kLongTile = 16 * kChunk;
+  static constexpr int64_t kStreamLength = int64_t{1} << 32;  // see ops::Stream
 
   void set_pass(const Code& code, const Pass& pass);
   void set_constants(const Word* cells);

@@ -18,7 +18,6 @@ struct Bool {
 struct BFloat16 {
   uint16_t code;
 
-  static constexpr int kDropped = 16;
   static constexpr uint32_t kNan = 0x7fc00000;  // as float32 bits
 
   float widen() const { return std::bit_cast<float>(uint32_t{code} << 16); }

@@ -95,6 +95,8 @@ struct Op {
   int parameters = count_names(signature, 1);
 
   constexpr bool has(Flag flag) const { return flags & flag; }
+  // Whether its functor is a few instructions, with no call and no shortcut.
+  constexpr bool is_inline() const { return kind == Kind::Elementwise && cost <= 5; }
   constexpr bool makes_floats() const { return typing == Typing::Float || typing == Typing::Int32; }
   constexpr bool is_public() const { return family != "Variant" && family != "Internal"; }
 };

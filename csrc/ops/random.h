@@ -12,8 +12,8 @@ class Stream {
   using U32 = simd::U32;
 
  public:
-  Stream(uint64_t key, int64_t start) : start_(start) {
-    const uint64_t mixed = scramble(scramble(key) + (start >> 32));
+  Stream(const char* key, int64_t start) : start_(start) {
+    const uint64_t mixed = scramble(scramble(simd::load<uint64_t>(key)) + (start >> 32));
     offset_ = mixed;
     mask_ = mixed >> 32;
   }
@@ -61,23 +61,18 @@ inline constexpr auto noise = [](simd::U32 words) {
          0x1p-24f;
 };
 
-// One of the two neighbours of x in a narrower format, still as float32. `random` has 16 bits.
+// One of the two neighbours of x in a format with fewer exponent bits, still as float32. `random`
+// has 16 bits. bfloat16 needs less; see cpu/kernels/pairs.h.
 inline constexpr auto dither = []<class Format>(simd::F32 x, simd::U32 random, Format) {
   using simd::F32, simd::U32;
   constexpr int kDropped = Format::kDropped;
   if constexpr (kDropped < 16) random >>= 16 - kDropped;
   if constexpr (kDropped > 16) random = (2 * random + 1) << (kDropped - 17);
-  const auto round = [random](F32 y) {
-    return std::bit_cast<F32>((std::bit_cast<U32>(y) + random) & (~0u << kDropped));
-  };
-  if constexpr (std::is_same_v<Format, formats::BFloat16>) {
-    return x == x ? round(x) : simd::splat<F32>(NAN);
-  } else {
-    // Subnormals have the spacing of the smallest normal numbers, so they are rounded as those.
-    const F32 least = simd::splat<F32>(std::bit_cast<float>(Format::kSmallestNormal));
-    const F32 lift = simd::abs(x) < least ? least : F32{};
-    return x == x ? simd::copysign(round(simd::abs(x) + lift) - lift, x) : x;
-  }
+  // Subnormals have the spacing of the smallest normal numbers, so they are rounded as those.
+  const F32 least = simd::splat<F32>(std::bit_cast<float>(Format::kSmallestNormal));
+  const F32 lift = simd::abs(x) < least ? least : F32{};
+  const U32 bits = (std::bit_cast<U32>(simd::abs(x) + lift) + random) & (~0u << kDropped);
+  return x == x ? simd::copysign(std::bit_cast<F32>(bits) - lift, x) : x;
 };
 
 }  // namespace foreach::ops

@@ -258,6 +258,20 @@ std::array<Half, 2> halves(V v) {
   }(std::make_integer_sequence<int, kLanes<Half>>{});
 }
 
+#if defined(__AVX512F__)  // GCC 12 warns of the unmasked forms
+inline F32 from_float16(auto bits) { return _mm512_maskz_cvtph_ps(-1, (__m256i)bits); }
+inline U32 to_float16(F32 low, F32 high) {
+  const auto half = [](F32 v) { return _mm512_maskz_cvtps_ph(-1, v, _MM_FROUND_TO_NEAREST_INT); };
+  return (U32)_mm512_inserti32x8(_mm512_castsi256_si512(half(low)), half(high), 1);
+}
+#elif defined(__F16C__)
+inline F32 from_float16(auto bits) { return _mm256_cvtph_ps((__m128i)bits); }
+inline U32 to_float16(F32 low, F32 high) {
+  const auto half = [](F32 v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); };
+  return (U32)_mm256_set_m128i(half(high), half(low));
+}
+#endif
+
 // Zen 4 reads a long stream a tenth faster in loads of 32 bytes than in loads of 64.
 template <class V>
 V load_in_halves(const void* from) {

@@ -27,6 +27,10 @@ class Host {
   // Runs a whole call through the function of this name in torch_foreach/_backends/host.py.
   virtual Results run_whole(const char* name, const Call& call, const PlannedCall& planned) = 0;
 
+  // Looks for a loop in the cache and, if it `compiles`, makes one that is not there. Unless it
+  // `waits`, that happens in the background.
+  virtual void want_loop(const std::string& source, bool compiles, bool waits) = 0;
+
   // Runs `work` without the GIL, whether or not this thread holds it.
   virtual void unlocked(c10::function_ref<void()> work) = 0;
 

@@ -11,9 +11,14 @@ struct CallReport {
     const char* path;
     const char* reason;
   };
+  struct Pass {
+    const char* form;
+    std::string reason;
+  };
   std::string name;
   int threads;
   std::vector<Entry> entries;
+  std::vector<Pass> passes;
 };
 
 // Where this thread's calls are recorded, or null.

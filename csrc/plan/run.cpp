@@ -12,7 +12,7 @@
 #include "plan/cells.h"
 #include "plan/gather.h"
 #include "plan/host.h"
-#include "plan/report.h"
+#include "plan/waiting.h"
 
 namespace foreach {
 namespace {
@@ -33,17 +33,20 @@ void bump_versions(c10::TensorImpl* const* tensors, std::span<const Row> rows) {
 
 class Run {
  public:
-  explicit Run(const Call& call) : call_(call), graph_(call.graph), planned_(plan_call(call)) {}
+  explicit Run(const Call& call)
+      : call_(call), graph_(call.graph), planned_(plan_call(call)), waiting_(planned_.plan.rows) {}
 
   Results finish() && {
     if (graph_.gather != Graph::Gather::None && !planned_.handed.empty()) {
       return Host::instance->run_whole("gather", call_, planned_);
     }
+    if (active_report) waiting_.describe(passes_);
     if (planned_.handed.empty() && planned_.sharing.empty()) {
       run_rows(planned_.plan.rows);
     } else {
       run_turns_or_undo();
     }
+    waiting_.finish();
     if (active_report) report();
     if (graph_.gather != Graph::Gather::None) return {{gather_results(graph_, planned_)}};
     return std::move(planned_.results);
@@ -127,7 +130,8 @@ class Run {
   }
 
   void report() const {
-    CallReport& report = active_report->emplace_back(CallReport{graph_.name, threads_});
+    CallReport& report =
+        active_report->emplace_back(CallReport{graph_.name, threads_, {}, passes_});
     report.entries.resize(call_.entries, {"dense", ""});
     for (const Row& row : planned_.plan.rows) {
       const auto& ports = row.code->ports;
@@ -149,6 +153,8 @@ class Run {
   const Call& call_;
   const Graph& graph_;
   PlannedCall planned_;
+  WaitingPasses waiting_;
+  std::vector<CallReport::Pass> passes_;
   int threads_ = 0;
 };
 

@@ -76,12 +76,7 @@ class Parser {
     return call;
   }
 
-  Results run(const Graph& graph) {
-    const Call call = finish(graph);
-    if (needs_autograd(call)) return differentiate(call);
-    const Profiled profiled(graph.name);
-    return foreach::run(call);
-  }
+  Results run(const Graph& graph) { return run_call(finish(graph)); }
 
  private:
   [[gnu::always_inline]] bool add_tensor(PyObject* object, Argument& argument) {
@@ -95,25 +90,6 @@ class Parser {
     c10::TensorImpl* tensor = any_tensor(object);
     if (tensor && has_torch_function(object)) subclasses_.push_back(tensor);
     return tensor;
-  }
-
-  static bool add_number(PyObject* object, Argument& argument) {
-    if (PyFloat_Check(object)) {
-      argument.numbers.emplace_back(PyFloat_AS_DOUBLE(object));
-    } else if (PyBool_Check(object)) {
-      argument.numbers.emplace_back(object == Py_True);
-    } else if (PyLong_Check(object)) {
-      int overflow = 0;
-      argument.numbers.emplace_back(
-          static_cast<int64_t>(PyLong_AsLongLongAndOverflow(object, &overflow)));
-      return !overflow;
-    } else if (PyComplex_Check(object)) {
-      argument.numbers.emplace_back(
-          c10::complex(PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)));
-    } else {
-      return false;
-    }
-    return true;
   }
 
   Arguments arguments_;
@@ -161,6 +137,31 @@ void set_option(Options& options, const Op& op, const Field& field, PyObject* ob
 }
 
 }  // namespace
+
+bool add_number(PyObject* object, Argument& argument) {
+  if (PyFloat_Check(object)) {
+    argument.numbers.emplace_back(PyFloat_AS_DOUBLE(object));
+  } else if (PyBool_Check(object)) {
+    argument.numbers.emplace_back(object == Py_True);
+  } else if (PyLong_Check(object)) {
+    int overflow = 0;
+    argument.numbers.emplace_back(
+        static_cast<int64_t>(PyLong_AsLongLongAndOverflow(object, &overflow)));
+    return !overflow;
+  } else if (PyComplex_Check(object)) {
+    argument.numbers.emplace_back(
+        c10::complex(PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)));
+  } else {
+    return false;
+  }
+  return true;
+}
+
+Results run_call(const Call& call) {
+  if (needs_autograd(call)) return differentiate(call);
+  const Profiled profiled(call.graph.name);
+  return run(call);
+}
 
 bool is_observed() {
   const c10::DispatchKeySet extra =

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "core/program.h"
+#include "plan/call.h"
 #include "python/objects.h"
 
 namespace foreach {
@@ -50,10 +50,27 @@ py::object graph_text(PyArguments arguments);
 // set_host(module), in host.cpp.
 py::object set_host(PyArguments arguments);
 
-// collect(state, cursor, parameters, keys), in collect.cpp. It returns lists, and a cursor for the
-// next group. The lists cover the parameters that have a gradient: those, the gradients, and a dict
-// of the state under each key. They are None if state is missing, or a gradient sparse or complex.
+// collect(state, groups, readings), in collect.cpp. For each of optim/_reading.py's readings that
+// some group has, the lists and keywords of its step, over the parameters that have a gradient. It
+// returns a group instead if no reading fits it, and None if state is missing, or a gradient sparse
+// or complex.
 py::object collect(PyArguments arguments);
+
+// step(state, groups, readings), in collect.cpp: `collect`, and then the step itself if that is
+// one call on ordinary tensors. Returns whether it stepped.
+py::object step(PyArguments arguments);
+
+// Runs a call as the list API would, in calls.cpp.
+Results run_call(const Call& call);
+
+// Adds a Python number to an argument, in calls.cpp. Returns whether it was one.
+bool add_number(PyObject* object, Argument& argument);
+
+// option_kind(value), in collect.cpp: as a reading's condition wants it. No value is a kind too.
+py::object option_kind(PyArguments arguments);
+
+// drop_gradients(groups), in collect.cpp. It returns false on meeting a tensor subclass.
+py::object drop_gradients(PyArguments arguments);
 
 // hold(dicts, objects), in collect.cpp: whether the dicts' values are these very objects.
 py::object hold(PyArguments arguments);

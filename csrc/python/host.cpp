@@ -81,6 +81,11 @@ class PythonHost final : public Host {
     return results_from(module_.attr(name)(describe(call, planned), batches));
   }
 
+  void want_loop(const std::string& source, bool compiles, bool waits) override {
+    const py::gil_scoped_acquire gil;
+    module_.attr("want_loop")(source, compiles, waits);
+  }
+
   void unlocked(c10::function_ref<void()> work) override {
     if (!PyGILState_Check()) return work();
     const py::gil_scoped_release released;

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/library.h"
+#include "cpu/loops.h"
 #include "cpu/split.h"
 #include "dispatch/accelerate.h"
 #include "dispatch/schemas.h"
@@ -42,10 +43,12 @@ py::object record(PyArguments arguments) {
   TORCH_CHECK(arguments.size() == 1);
   thread_local std::vector<CallReport> reports;
   py::list calls;
-  for (const auto& [name, threads, entries] : std::exchange(reports, {})) {
+  for (const auto& [name, threads, entries, passes] : std::exchange(reports, {})) {
     py::list paths;
     for (const auto [path, reason] : entries) paths.append(py::make_tuple(path, reason));
-    calls.append(py::make_tuple(name, threads, paths));
+    py::list forms;
+    for (const auto& [form, reason] : passes) forms.append(py::make_tuple(form, reason));
+    calls.append(py::make_tuple(name, threads, paths, forms));
   }
   active_report = arguments[0] == Py_True ? &reports : nullptr;
   return std::move(calls);
@@ -54,6 +57,26 @@ py::object record(PyArguments arguments) {
 py::object accelerate(PyArguments arguments) {
   TORCH_CHECK(arguments.size() == 1);
   set_accelerated(arguments[0] == Py_True);
+  return py::none();
+}
+
+py::object load_loops(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 2);
+  Loop::load(py::cast<std::string>(arguments[0]), py::cast<std::string>(arguments[1]));
+  return py::none();
+}
+
+py::object note_loop(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 2);
+  Loop::of(py::cast<std::string>(arguments[0])).set_note(py::cast<std::string>(arguments[1]));
+  return py::none();
+}
+
+py::object missing_loops(PyArguments) { return py::cast(Loop::missing()); }
+
+py::object use_loops(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 1);
+  loops_are_used = arguments[0] == Py_True;
   return py::none();
 }
 
@@ -96,6 +119,13 @@ PyMODINIT_FUNC PyInit__C() {
                                   method<graph_text>("text"),
                                   method<set_host>("set_host"),
                                   method<collect>("collect"),
+                                  method<step>("step"),
+                                  method<option_kind>("option_kind"),
+                                  method<drop_gradients>("drop_gradients"),
+                                  method<load_loops>("load_loops"),
+                                  method<note_loop>("note_loop"),
+                                  method<missing_loops>("missing_loops"),
+                                  method<use_loops>("use_loops"),
                                   method<hold>("hold"),
                                   method<can_hold>("can_hold"),
                                   method<table>("table"),

@@ -224,3 +224,29 @@ def test_the_same_bits_for_any_thread_count_and_grouping(case):
                 [*case(*lists), *case(*lists, dim=0), fe.total_sum(lists[0])],
                 [*alone, *columns, total],
             )
+
+
+@each("name", ["sum", "mean"])
+@each("dtype", FLOAT_TYPES)
+@each("shape, dim", [((1000, 333), 0), ((3, 9001), 0), ((50_000, 3), 0), ((4, 70, 37), 1)])
+def test_reducing_a_leading_dimension(name, dtype, shape, dim):
+    x = torch.rand(shape).to(dtype)
+    with natively(), threads(1):
+        found = getattr(fe, name)([x], dim=dim)
+    expected = getattr(x.double(), name)(dim)
+    assert_close([found[0].double()], [expected], rtol=max(1e-6, torch.finfo(dtype).eps), atol=0)
+    with threads(3):
+        assert_same(getattr(fe, name)([x], dim=dim), found)
+
+
+@each("name, options", [("total_norm", {}), ("norm", {}), ("sum", {"dim": 0}), ("max", {})])
+@each("at", [0, 1])
+def test_a_reduction_under_vmap_is_the_loop_over_the_batch(name, options, at):
+    xs = [x.movedim(0, at) for x in samples([(5, 7), (5, 3, 40), (5, 1)], torch.float64)]
+    plain = {
+        "total_norm": lambda xs: [torch.cat([x.flatten() for x in xs]).norm()],
+    }.get(name, lambda xs: [getattr(x, name)(**options) for x in xs])
+    members = [plain([x.select(at, n) for x in xs]) for n in range(5)]
+    found = torch.vmap(lambda xs: getattr(fe, name)(xs, **options), in_dims=at)(xs)
+    expected = map(torch.stack, zip(*members, strict=True))
+    assert_close([found] if name == "total_norm" else found, expected)

@@ -9,17 +9,20 @@ from torch import Tensor
 
 from .._core.call import NUMBER, Call, Form, Outputs, interleaved
 from .._core.graph import Graph
+from .._core.private_torch import below_vmap
 from .._core.program import program_from
 from .._core.rewrite import Rewrite
 from .._core.route import run
 from .._core.table import OPS
-from .._grad import autograd
+from .._grad import autograd, batching
 from .._ops.api import FUNCTIONS
-from . import cuda, dtensor, eager
+from . import cuda, dtensor, eager, loops
 from .backend import Backend, Batch, Job, Layout
 
 # DTensor comes before any device's back end, which then gets the local shards in a call of its own.
 _BACKENDS: tuple[Backend, ...] = (dtensor, cuda, eager)
+
+want_loop = loops.want
 
 
 def _call(description: Any) -> Call:
@@ -91,15 +94,29 @@ def _gather_entries(call: Call) -> Outputs:
         # A norm of nothing may be an error, though it adds nothing to the total.
         filled = [e for e, x in enumerate(call.values[0]) if not _is_empty(x)]
         call = call.part(filled) if filled else Call.of(call.text, [call.values[0][:1], 2])
-    (results,) = run(call.with_graph(_ungathered(graph)))
-    if not results:
-        return [[torch.zeros(0 if is_stack else ())]]
-    stacked = dtensor.stack(results)
-    if is_stack:
-        return [[stacked]]
-    if head == "norm" and not (call.forms[1] is NUMBER and call.values[1] == 0):
-        return [FUNCTIONS["norm"]([stacked], call.values[1])]
-    return [FUNCTIONS["all" if head == "all" else "sum"]([stacked])]
+    call = call.with_graph(_ungathered(graph))
+    order = call.values[1] if head == "norm" else None
+    adds = head == "dot" or (call.forms[-1] is NUMBER and order == 0)
+
+    def joined(stacked: Tensor, **over: int) -> Tensor:
+        """The entries' results run along the last dimension."""
+        if is_stack:
+            return stacked
+        if head == "norm" and not adds:
+            return FUNCTIONS["norm"]([stacked], order, **over)[0]
+        return FUNCTIONS["sum" if adds else head]([stacked], **over)[0]
+
+    def batched(lists: list[Any], dims: list[Any]) -> Tensor | None:
+        rest = call.values[len(lists) :]
+        results = batching.reduced(call._replace(values=[*lists, *rest]), dims)
+        return joined(torch.stack(list(results), 1), dim=1) if results else None
+
+    lists = [call.values[a] for a in call.lists(scalars=False)]
+    is_plain = all(form is NUMBER for form in call.forms[len(lists) :])
+    if is_plain and (result := below_vmap(lists, batched)) is not None:
+        return [[result]]
+    (results,) = run(call)
+    return [[joined(dtensor.stack(results)) if results else torch.zeros(0 if is_stack else ())]]
 
 
 def _is_empty(tensor: Tensor) -> bool:

@@ -15,11 +15,17 @@ class EntryReport(NamedTuple):
     reason: str  # why it is not dense
 
 
+class PassReport(NamedTuple):
+    form: str  # "loop" or "tiles"
+    reason: str  # where the loop came from, or why there is none
+
+
 @dataclass
 class CallReport:
     name: str
     threads: int  # that shared the kernels' work; 0 if PyTorch did it all
     entries: list[EntryReport]
+    passes: list[PassReport] = field(default_factory=list)  # for each set of dtypes in turn
 
     @property
     def paths(self) -> list[str]:
@@ -30,6 +36,7 @@ class CallReport:
         for entry, count in Counter(self.entries).items():
             why = f" ({entry.reason}; first at {self.entries.index(entry)})" if entry.reason else ""
             lines.append(f"  {count} {entry.path}{why}")
+        lines += [f"  pass {n}: {form} ({why})" for n, (form, why) in enumerate(self.passes, 1)]
         return "\n".join(lines)
 
 
@@ -69,8 +76,9 @@ def _add(call: CallReport) -> None:
 
 
 def _collect() -> None:
-    for name, threads, entries in native.record(bool(_OPEN.reports)):
-        _add(CallReport(name, threads, [EntryReport(*entry) for entry in entries]))
+    for name, threads, entries, passes in native.record(bool(_OPEN.reports)):
+        paths, forms = map(EntryReport._make, entries), map(PassReport._make, passes)
+        _add(CallReport(name, threads, list(paths), list(forms)))
 
 
 def note_handover(name: str, entries: int, reason: str) -> None:
@@ -82,7 +90,7 @@ def note_handover(name: str, entries: int, reason: str) -> None:
 
 @contextmanager
 def explain() -> Iterator[Report]:
-    """Records, for each call on this thread, the threads that it used and each entry's path.
+    """Records, for each call on this thread, its threads, each entry's path and each pass's form.
 
     >>> with explain() as report:
     ...     _ = fe.mul_([torch.ones(4), torch.ones(4, 4)[:, :2]], 2)

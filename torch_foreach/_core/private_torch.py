@@ -41,6 +41,23 @@ def unwrapped_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
+def below_vmap(lists: list[Any], function: Callable[[Any, Any], Tensor | None]) -> Tensor | None:
+    """If `vmap` is the innermost transform, calls `function(lists, batch dimensions)` outside it.
+    Its result has the batch in front. `autograd.Function` takes hundreds of microseconds for this.
+    """
+    functorch = torch._C._functorch
+    top = functorch.peek_interpreter_stack()
+    if top is None or top.key() != functorch.TransformType.Vmap:
+        return None
+    pairs = [[functorch._unwrap_batched(x, top.level()) for x in xs] for xs in lists]
+    level, saved = top.level(), functorch.pop_dynamic_layer_stack()
+    try:
+        result = function(*([[pair[k] for pair in each] for each in pairs] for k in (0, 1)))
+    finally:
+        functorch.push_dynamic_layer_stack(saved)
+    return None if result is None else functorch._add_batch_dim(result, 0, level)
+
+
 def in_functionalize() -> bool:
     stack = torch._C._functorch.get_interpreter_stack() or []
     return any(level.key() == torch._C._functorch.TransformType.Functionalize for level in stack)
@@ -108,6 +125,10 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
 
 
 set_grad_enabled = torch._C._set_grad_enabled  # a tenth of the cost of `with torch.no_grad()`
+
+
+def is_profiled() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:

@@ -18,7 +18,7 @@ from .._core.private_torch import in_forward_mode, in_func_transform, unwrapped_
 from .._core.route import run
 from .._core.table import OPS
 from .._eager.loop import loop
-from . import adjoint
+from . import adjoint, batching
 
 
 class Outline:
@@ -263,6 +263,9 @@ class Apply(torch.autograd.Function):
         info: Any, in_dims: tuple[Any, ...], call: Outline, *tensors: Tensor
     ) -> tuple[Any, Any]:
         dims = in_dims[1:]
+        whole = call.filled(call.columns(tensors))
+        if (results := batching.reduced(whole, call.columns(dims, numbers=False))) is not None:
+            return tuple(results), (0,) * len(results)
         if not _batches_by_broadcasting(call, dims, tensors):
             note_handover(call.graph.name, call.entries, "vmap over a reduction or a scalar")
 

@@ -12,7 +12,7 @@ from .._core.arguments import keyed, naming_keys, normalise
 from .._core.call import Call
 from .._core.graph import Graph, load
 from .._core.native import native
-from .._core.private_torch import constant_when_compiled
+from .._core.private_torch import constant_when_compiled, never_compiled
 from .._core.route import fixed, run, run_registered, traceable
 from . import captures
 from .listing import Listing, listing
@@ -36,11 +36,14 @@ class Fused(Protocol):
 class _Variants:
     """The traces of one function, by the arguments that select them."""
 
-    def __init__(self, function: Callable[..., Any], is_ours: bool, finish: Finish) -> None:
+    def __init__(
+        self, function: Callable[..., Any], is_ours: bool, watched: Any, finish: Finish
+    ) -> None:
         self.function, self.is_ours, self.finish = function, is_ours, finish
+        self.capturer = watched  # the function whose captured values matter, if any
         self.traces: dict[Any, Any] = {}  # by slots, and for the engine by `_flat_key`
         self.paths: tuple[captures.Path, ...] | None = None
-        self.watched: list[tuple[Callable[[], Any], Any]] | None = [] if is_ours else None
+        self.watched: list[tuple[Callable[[], Any], Any]] | None = None if watched else []
         self.lifts = False
 
     def current(self) -> dict[Any, Any]:
@@ -51,10 +54,10 @@ class _Variants:
                     break
             else:
                 return self.traces
-        paths = self.paths = captures.find(self.function)
+        paths = self.paths = captures.find(self.capturer)
         self.lifts |= self.watched is not None or paths is None
         traces = self.traces = {}
-        readers = [captures.reader(self.function, path) for path in paths or ()]
+        readers = [captures.reader(self.capturer, path) for path in paths or ()]
         self.watched = None if paths is None else [(read, read()) for read in readers]
         return traces
 
@@ -147,14 +150,17 @@ def _run_indirectly(
         return _packed(packing, keys, run(call))
 
 
-def _run_compiled(owner: _Owner, function: Any, slots: tuple[Slot, ...], values: list[Any]) -> Any:
+def _guard_captures(owner: _Owner, capturer: Any) -> bool:
+    """False if what it captures has changed, or cannot be watched."""
     paths = _watched(owner)
-    if paths is not None:
+    if paths is not None and capturer is not None:
         # Reading them here makes Dynamo guard on them, and compile again when one changes.
-        captured = [captures.read(function, path) for path in paths]
-        _guard(function, *[fixed(value) for value in captured])
-        return _run_indirectly(values, *_traced(owner, slots))
-    # What it captures has changed, or cannot be watched. Dynamo can follow the plain function.
+        _guard(capturer, *[fixed(captures.read(capturer, path)) for path in paths])
+    return paths is not None
+
+
+def _run_plainly(function: Any, slots: tuple[Slot, ...], values: list[Any]) -> Any:
+    """Entry by entry, which Dynamo can follow whatever the function captures."""
     count = len(values)
     keys, values = normalise("fused", ["argument"] * count, [False] * count, values)
     call = Call.of("", values)
@@ -171,8 +177,8 @@ def _guard(*values: Any) -> int:
     return len(values)
 
 
-def _wrap(function: Callable[..., Any], is_ours: bool, finish: Finish = lambda graph: graph) -> Any:
-    variants = _Variants(function, is_ours, finish)
+def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Finish) -> Any:
+    variants = _Variants(function, is_ours, capturer, finish)
 
     def owner() -> _Variants:
         return variants
@@ -188,12 +194,22 @@ def _wrap(function: Callable[..., Any], is_ours: bool, finish: Finish = lambda g
             traces[_flat_key(slots)] = (traced.graph.handle, *traced.numbers)
         return _run_indirectly(values, traced.graph.text, *traced[1:])
 
+    @never_compiled
+    def run_eagerly(lists: tuple[Any, ...], scalars: dict[str, Any]) -> Any:
+        return run_slowly(variants.current(), lists, scalars)
+
+    def run_compiled(lists: tuple[Any, ...], scalars: dict[str, Any]) -> Any:
+        if lists and isinstance(lists[0], Tensor):  # from another's plain function
+            return function(*lists, **scalars)
+        slots, values = _split(lists, scalars)
+        if _guard_captures(owner, capturer):
+            return _run_indirectly(values, *_traced(owner, slots))
+        return run_eagerly(lists, scalars) if is_ours else _run_plainly(function, slots, values)
+
     @functools.wraps(function)
     def fused(*lists: Any, **scalars: Any) -> Any:
         if is_dynamo_compiling():
-            if lists and isinstance(lists[0], Tensor):  # from another's plain function
-                return function(*lists, **scalars)
-            return _run_compiled(owner, function, *_split(lists, scalars))
+            return run_compiled(lists, scalars)
         traces = variants.current()
         result = native.run_traced(traces, lists, scalars, True)
         return run_slowly(traces, lists, scalars) if result is NotImplemented else result
@@ -205,6 +221,8 @@ def _wrap(function: Callable[..., Any], is_ours: bool, finish: Finish = lambda g
 
     def run_given(lists: tuple[Any, ...], scalars: dict[str, Any]) -> None:
         """A call for its writes, which spares the microsecond that passing keywords takes."""
+        if is_dynamo_compiling():  # as a frame of its own, after a break in the caller's graph
+            return run_compiled(lists, scalars)
         traces = variants.current()
         if native.run_traced(traces, lists, scalars, True) is NotImplemented:
             run_slowly(traces, lists, scalars)
@@ -216,8 +234,15 @@ def _wrap(function: Callable[..., Any], is_ours: bool, finish: Finish = lambda g
             graph, _, numbers, *_ = variants.get(slots)
             native.plan(graph.handle, *normalise(*_fields(graph.text), values + numbers)[1])
 
-    vars(fused).update(program=program, _run=run_given, _check=check)
+    def graph_for(lists: tuple[Any, ...], scalars: dict[str, Any]) -> Graph:
+        return variants.get(_split(lists, scalars)[0]).graph
+
+    vars(fused).update(program=program, _run=run_given, _check=check, _graph=graph_for)
     return fused
+
+
+def _unchanged(graph: Graph) -> Graph:
+    return graph
 
 
 def fuse(function: Callable[..., Any]) -> Fused:
@@ -235,9 +260,10 @@ def fuse(function: Callable[..., Any]) -> Fused:
     >>> params
     [tensor([0.5000, 1.5000])]
     """
-    return _wrap(function, is_ours=False)
+    return _wrap(function, False, function, _unchanged)
 
 
-def kernel(function: Callable[..., Any], *finish: Finish) -> Fused:
-    """`fuse` for our own functions, which capture nothing that changes and may use any node."""
-    return _wrap(function, True, *finish)
+def kernel(function: Callable[..., Any], finish: Finish = _unchanged, calls: Any = None) -> Fused:
+    """`fuse` for our own functions, which may use any node. They capture nothing that changes,
+    except through a user's function that one `calls`."""
+    return _wrap(function, True, calls, finish)

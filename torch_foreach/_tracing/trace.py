@@ -117,7 +117,7 @@ def name_of(function: Any) -> str:
 def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Traced:
     declared = _declarations(function, slots)
     name = name_of(function).lstrip("_") if is_ours else name_of(function)
-    builder = (Builder if is_ours else _LiftingRecorder if lift else Recorder)(name)
+    builder = (_LiftingRecorder if lift else Builder if is_ours else Recorder)(name)
     with torch.inference_mode(False), torch.enable_grad():  # to see the body turn it off
         symbols = [
             Symbol(
@@ -129,7 +129,7 @@ def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Tr
             for role, label in declared
         ]
         result = call_with(with_scalar_maths(function), slots, symbols)
-    stops_gradients = isinstance(builder, Recorder) and builder.stops_gradients
+    stops_gradients = not is_ours and isinstance(builder, Recorder) and builder.stops_gradients
 
     packing = "none" if result is None else "tuple" if isinstance(result, (tuple, list)) else "one"
     results = {"none": (), "one": (result,), "tuple": result}[packing]

@@ -12,24 +12,21 @@ from torch.optim import Optimizer
 
 from .._core.native import native
 from .._core.private_torch import (
+    is_profiled,
     is_step_observed,
     mark_as_wrapped,
     never_compiled,
-    set_grad_enabled,
-    version_of,
 )
 from .._ops.api import FUNCTIONS
 from .._ops.routines.creation import empty_like
-from . import _checkpoint
+from . import _checkpoint, _step
 from ._ema import EMA
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
-from ._ranks import is_distributed, norm_over
-from ._rounding import GOLDEN
-from ._update import Batch, Rule, describe, merged
+from ._ranks import is_distributed
+from ._update import Rule, describe, is_built_in
 
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
-_PLAIN = frozenset((float, int, bool, type(None)))  # far quicker to rule out than `isinstance`
 _OWN_ATTRIBUTES = (*GROUP_KEYWORDS, *OPTIMIZER_KEYWORDS, "_grad_norm")
 
 
@@ -111,8 +108,14 @@ class FusedOptimizer(Optimizer):
         check_keywords(label, vars(self))
         # In a list, because the Dynamo of torch 2.11 cannot set an optimiser's attribute.
         self._grad_norm: list[Tensor | None] = [None]
+        self._start_reading()
         super().__init__(params, defaults)
         self.ema = ema
+
+    def _start_reading(self) -> None:
+        self._readings: dict[str | None, list[Any]] = {}  # see _reading.py
+        methods = type(self).options, type(self).state_keys
+        self._reads_plainly = all(map(is_built_in, methods))
 
     @property
     def ema(self) -> EMA | None:
@@ -191,183 +194,47 @@ class FusedOptimizer(Optimizer):
         if self._keyword(group, "state_dtype") and any(x.is_complex() for x in group["params"]):
             yield "state_dtype has no effect on complex parameters"
 
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def _take_step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. Returns what `closure` returns."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        was_enabled = torch.is_grad_enabled()
-        added: list[tuple[Tensor, str, int | None]] = []
-        stepped = False
-        try:
-            set_grad_enabled(bool(self.defaults.get("differentiable")))
-            stepped = self._update(added)
-        finally:
-            set_grad_enabled(was_enabled)
-            # A step that did not happen leaves no trace. Ctrl-C may come after some parameters
-            # were written, and those keep their new state.
-            for param, key, version in () if stepped else added:
-                if version_of(param) != version:
-                    continue
-                del self.state[param][key]
-                if not self.state[param]:
-                    del self.state[param]
+        # The usual step is one native call.
+        if (
+            is_dynamo_compiling()
+            or not (self._ema is self.max_grad_norm is self.grad_norm_group is None)
+            or self.skip_nonfinite
+            or self.defaults.get("differentiable")
+            or not native.step(self.state, self.param_groups, self._readings.get(self.rounding))
+        ):
+            _step.step(self)
         return loss
 
     @mark_as_wrapped
-    @functools.wraps(_step, assigned=("__doc__",))
+    @functools.wraps(_take_step, assigned=("__doc__",))
     def step(self, *args: Any, **kwargs: Any) -> Any:
         # Optimizer's wrapper costs more than a small model's whole step, so it runs only when it
         # has work to do. A subclass with its own `step` has had that wrapped already.
         if is_step_observed(self) and type(self).step is FusedOptimizer.step:
             return _observed_step(self, *args, **kwargs)
-        return self._step(*args, **kwargs)
+        return self._take_step(*args, **kwargs)
 
-    def _update(self, added: list[Any]) -> bool:
-        compiling, ema = is_dynamo_compiling(), self._ema
-        batches, stochastic, offset, found, cursor = [], [], 0, None, 0
-        for group in self.param_groups:
-            keys = self.state_keys(group)
-            if not compiling:
-                found, cursor = native.collect(self.state, cursor, group["params"], keys)
-            lists, options = self._batch(group, keys, found, added)
-            if self._keyword(group, "rounding") == "stochastic":
-                stochastic.append((group, self._add_rounding(group, offset, lists, options)))
-            offset += len(group["params"])
-            if lists[0]:  # some parameter has a gradient
-                batches.append((lists, options))
-
-        is_trial = (ema is not None or stochastic) and not compiling and self._is_trial(batches)
-        if ema is not None and not is_trial:
-            shares, rest = ema._divide(self, [lists[0] for lists, _ in batches])
-            batches = [
-                ((*lists[:2], share, *lists[3:]), options | {"ema.decay": ema._decay})
-                for (lists, options), share in zip(batches, shares, strict=True)
-            ]
-        norm = self._clip(batches)
-        if norm is not None and self.skip_nonfinite and not norm.isfinite():
-            self._grad_norm[0] = norm
-            return False
-
-        update: Any = self._rule.update
-        if len(batches) > 1 and not compiling:
-            batches = merged(batches)
-            for lists, options in batches[1:]:
-                update._check(lists, options)
-        for lists, options in batches:
-            if compiling:
-                update(*lists, **options)
-            else:
-                update._run(lists, options)
-        if norm is not None:
-            self._grad_norm[0] = norm
-        if ema is not None and not is_trial:
-            set_grad_enabled(False)
-            rest.run(ema._decay)
-        # In the group, they travel through any optimiser's state dict. A trial makes the template
-        # that a checkpoint is loaded into, and PyTorch's checkpoints have no such keys.
-        for group, seed in stochastic if not (is_trial and self._has_twin()) else ():
-            group["rounding_seed"] = seed
-            group["rounding_step"] = group.get("rounding_step", 0) + (not is_trial)
-        return True
-
-    def _is_trial(self, batches: list[Batch]) -> bool:
-        """`torch.distributed.checkpoint` has state made by a step with no rate and no gradient."""
-        for group in self.param_groups:
-            lr = group.get("lr")
-            if (isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0:
-                return False
-        return bool(batches) and not FUNCTIONS["total_norm"](_gradients(batches))
-
-    def _has_twin(self) -> bool:
-        ours = (kind for kind in type(self).__mro__ if kind.__module__ == __package__)
-        return hasattr(torch.optim, next(ours).__name__)
-
-    def _clip(self, batches: list[Batch]) -> Tensor | None:
-        """Takes the gradients' norm if it is wanted, and hands it to the batches."""
-        if self.max_grad_norm is None and not self.skip_nonfinite and self.grad_norm_group is None:
-            return None
-        norm = FUNCTIONS["total_norm"](_gradients(batches))
-        if self.grad_norm_group is not None:
-            params = [param for group in self.param_groups for param in group["params"][:1]]
-            norm = norm_over(self.grad_norm_group, norm, params[0].device if params else None)
-        for _, options in batches if self.max_grad_norm is not None else ():
-            options["clip.norm"], options["clip.bound"] = norm, self.max_grad_norm
-        return norm
-
-    def _batch(self, group: Group, keys: tuple[str, ...], found: Any, added: list[Any]) -> Batch:
-        """The arguments of the update for one group."""
-        rule, options = self._rule, self.options(group)
-        first: Any = 0
-        if found is None:
-            found, first = self._collect(group, keys, added)
-        params, grads, state = found
-        for key, value in options.items():
-            if type(value) not in _PLAIN:
-                is_vector = isinstance(value, Tensor) and value.dim()
-                options[key] = value.reshape(()) if is_vector else plain(value)
-        tensors = [params, grads, None]
-        for key in rule.tensors:
-            tensors.append(state.pop(key, None))
-        options.update(state)
-        if "first" in rule.keywords and "first" not in options:
-            options["first"] = first
-        if group.get("maximize") and "maximize" not in rule.keywords:
-            options["grad.negated"] = True
-        return tuple(tensors), options
-
-    def _add_rounding(self, group: Group, offset: int, lists: Any, options: Group) -> int:
-        """Gives a batch the keys to its random bits. Returns the group's seed."""
-        seed: int = group["rounding_seed"] if "rounding_seed" in group else self._seed_for(group)
-        entries = list(range(len(lists[0])))
-        if len(entries) < len(group["params"]):
-            entries = [i for i, param in enumerate(group["params"]) if param.grad is not None]
-        options["rounding.key"], options["rounding.entry"] = seed + offset * 64, entries
-        options["rounding.count"] = group.get("rounding_step", 0)
-        return seed
-
-    def _seed_for(self, group: Group) -> int:
-        """A group that is added to a resumed run takes the seed that the run was saved with."""
-        if group.get("seed") is not None and "seed" not in self._rule.keywords:
-            return group["seed"] * GOLDEN % 2**62
-        others = [g for g in self.param_groups if "rounding_seed" in g and g.get("seed") is None]
-        return others[0]["rounding_seed"] if others else self.seed * GOLDEN % 2**62
-
-    def _collect(self, group: Group, keys: tuple[str, ...], added: list[Any]) -> tuple[Any, Any]:
-        """`native.collect` for rare cases: new or old-style state, complex or sparse tensors."""
-        rows, first = [], []
-        for index, param in enumerate(group["params"]):
-            grad = param.grad
-            if grad is None:
-                continue
-            if grad.layout != torch.strided:
-                if not self.accepts_sparse:
-                    raise RuntimeError(
-                        f"foreach.{type(self).__name__}: params[{index}] has a sparse gradient, "
-                        f"and {type(self).__name__} does not support sparse gradients"
-                    )
-                grad = grad.to_dense()
-            state = self.state[param] if keys else {}
-            missing = [key for key in keys if state.get(key) is None]
-            lost = [key for key in missing if key not in self._optional_state]
-            if lost and len(missing) < len(keys):
-                raise RuntimeError(
-                    f"foreach.{type(self).__name__}: the state of params[{index}] lacks "
-                    f"{lost[0]!r}; to start it afresh, clear all of it"
-                )
-            for key in keys:
-                if key in missing:
-                    entry = param, key, version_of(param)
-                    state[key] = self.initial_state(key, param, group)
-                    added.append(entry)
-                elif not isinstance(state[key], Tensor):
-                    state[key] = self.initial_state(key, param, group).fill_(state[key])
-            tensors = [param, grad.resolve_conj(), *[state[key] for key in keys]]
-            rows.append([torch.view_as_real(x) if x.is_complex() else x for x in tensors])
-            first.append(1 if missing else 0)
-        params, grads, *columns = [[row[k] for row in rows] for k in range(2 + len(keys))]
-        return (params, grads, dict(zip(keys, columns, strict=True))), first
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As PyTorch's, but in one native call, and with no break in a compiled graph."""
+        if not is_dynamo_compiling():
+            if is_profiled():
+                return super().zero_grad(set_to_none)
+            if set_to_none and native.drop_gradients(self.param_groups):
+                return
+        params = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        for param in params:
+            if set_to_none:
+                param.grad = None
+            elif param.grad.requires_grad:
+                param.grad.detach_()
+        if not set_to_none:
+            FUNCTIONS["zero_"]([param.grad for param in params])
 
     @never_compiled
     def state_dict(self) -> dict[str, Any]:
@@ -386,12 +253,9 @@ class FusedOptimizer(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "ema"})
+        self._start_reading()
         if "ema" in state:
             self.ema = state["ema"]
 
 
-def _gradients(batches: list[Batch]) -> list[Tensor]:
-    return [grad for lists, _ in batches for grad in lists[1]]
-
-
-_observed_step = Optimizer.profile_hook_step(FusedOptimizer._step)
+_observed_step = Optimizer.profile_hook_step(FusedOptimizer._take_step)

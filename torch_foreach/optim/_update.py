@@ -5,18 +5,15 @@ import inspect
 import itertools
 import re
 import warnings
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .._ops.clip import clip_factor
-from .._tracing.fuse import VARIANT_TYPES, Fused, kernel
+from .._tracing.fuse import Fused, kernel
 from .._tracing.symbol import FuseError
 from ._ema import moved_towards
 from ._rounding import stochastic
-
-_SELECTING = frozenset(VARIANT_TYPES)
 
 
 class Rule(NamedTuple):
@@ -27,40 +24,11 @@ class Rule(NamedTuple):
     keywords: tuple[str, ...]
     state: tuple[str, ...]  # all of its state
     betas: tuple[tuple[str, int], ...]  # its keywords that come from `betas`, and from where
+    is_built_in: bool
 
 
-# The lists and scalars for one call of `Rule.update`. Its first lists are `param`, `grad`, `ema`.
-Batch = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def merged(batches: list[Batch]) -> list[Batch]:
-    """Joins batches that run the same program, with scalars for each entry where they differ."""
-    alike: dict[Any, list[Batch]] = {}
-    for lists, options in batches:
-        values = (*lists, *options.values())
-        variant = [v if type(v) in _SELECTING or isinstance(v, str) else ... for v in values]
-        alike.setdefault((*options, *variant), []).append((lists, options))
-    return [_joined(parts) if len(parts) > 1 else parts[0] for parts in alike.values()]
-
-
-def _joined(parts: list[Batch]) -> Batch:
-    all_lists, all_options = zip(*parts, strict=True)
-    sizes = [len(lists[0]) for lists in all_lists]
-
-    def join(values: Sequence[Any]) -> Any:
-        first = values[0]
-        for value in values:
-            if value is not first and not (type(value) is type(first) is float and value == first):
-                break
-        else:
-            return first
-        joined: list[Any] = []
-        for value, size in zip(values, sizes, strict=True):
-            joined += value if isinstance(value, (list, tuple)) else [value] * size
-        return joined
-
-    options = {key: join([own[key] for own in all_options]) for key in all_options[0]}
-    return tuple(map(join, zip(*all_lists, strict=True))), options
+def is_built_in(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(f"{__package__}.")
 
 
 def _rebound_names(function: Any) -> set[str]:
@@ -100,9 +68,10 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
     def update(param: Any, grad: Any, average: Any, /, *state: Any, **options: Any) -> None:
         # The base class's own scalars have a dot in their names, so that no rule's can clash.
         own = {key: options.pop(key) for key in list(options) if "." in key}
-        grad = -grad if "grad.negated" in own else grad.clone()
-        if "clip.norm" in own:
-            grad = grad * clip_factor(own["clip.norm"], own["clip.bound"])
+        factor = clip_factor(own["clip.norm"], own["clip.bound"]) if "clip.norm" in own else 1
+        if "grad.negated" in own:  # as a factor, so that it shares its loops with clipping
+            factor = -factor
+        grad = grad * factor if own.keys() & {"clip.norm", "grad.negated"} else grad.clone()
         counters = {key: options[key] for key in scalars if key in options}
         copies = {key: symbol.to(torch.float64, copy=True) for key, symbol in counters.items()}
         if "step" in copies:
@@ -126,9 +95,10 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
     update.__signature__ = inspect.Signature([*named, own[-1].replace(name="_")])  # type: ignore[attr-defined]
     betas = tuple((key, int(key[4:]) - 1) for key in keywords if re.fullmatch("beta[1-9]", key))
     return Rule(
-        kernel(update, stochastic),
+        kernel(update, stochastic, None if is_built_in(rule) else rule),
         tuple(positional[2:]),
         keywords,
         (*scalars, *positional[2:]),
         betas,
+        is_built_in(rule),
     )

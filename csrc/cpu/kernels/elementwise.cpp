@@ -85,7 +85,7 @@ struct Kernels {
   using F = Functor<kIndex>;
   static constexpr const Op& op = kOps[kIndex];
   static constexpr int kInputs = op.operands + op.parameters;
-  static constexpr bool kCheap = op.cost <= 5;
+  static constexpr bool kCheap = op.is_inline();
 
   // Calls `body` with the indices of the tiles and of the scalars, if all tiles come first.
   template <int kTiles>

@@ -3,7 +3,6 @@
 
 extern "C" [[gnu::visibility("default")]] void foreach_fill(foreach::KernelLibrary* library) {
   foreach::kernels::add_elementwise(*library);
-  foreach::kernels::add_recipes(*library);
   foreach::kernels::add_reducers(*library);
   foreach::kernels::add_conversions(*library);
   foreach::kernels::add_noise(*library);

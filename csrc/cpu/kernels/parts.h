@@ -11,7 +11,6 @@
 namespace foreach::kernels {
 
 void add_elementwise(KernelLibrary& library);
-void add_recipes(KernelLibrary& library);
 void add_reducers(KernelLibrary& library);
 void add_conversions(KernelLibrary& library);
 void add_noise(KernelLibrary& library);

@@ -57,9 +57,32 @@ void add(KernelLibrary& library) {
   (add_type.template operator()<types>(), ...);
 }
 
+// Four rows at a time, so that the totals are read and written less often than the elements.
+template <class S>
+void add_rows(double* __restrict totals, Plane from, int64_t columns, int64_t rows) {
+  const auto at = [&](int64_t row, int64_t column) {
+    return formats::convert<double>(
+        reinterpret_cast<const S*>(from.data + row * from.pitch)[column]);
+  };
+  int64_t r = 0;
+  for (; r + 4 <= rows; r += 4) {
+    for (int64_t c = 0; c < columns; ++c)
+      totals[c] += (at(r, c) + at(r + 1, c)) + (at(r + 2, c) + at(r + 3, c));
+  }
+  for (; r < rows; ++r) {
+    for (int64_t c = 0; c < columns; ++c) totals[c] += at(r, c);
+  }
+}
+
+template <DType... types>
+void add_column_sums(KernelLibrary& library) {
+  ((library.add_rows[index_of(types)] = add_rows<formats::Storage<types>>), ...);
+}
+
 }  // namespace
 
 void add_reducers(KernelLibrary& library) {
+  add_column_sums<DType::F32, DType::F64, DType::BF16, DType::F16>(library);
 #define ELEMENTWISE(...)
 #define REDUCTION(name, ...)                                                                 \
   add<ops::reducers::name, op_index(#name), DType::F32, DType::F64, DType::I32, DType::I64>( \

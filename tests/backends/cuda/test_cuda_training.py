@@ -60,7 +60,9 @@ def test_matches_torch_optim(name, device, routes):
         if "step" in reference.state[twin]:
             step = optimizer.state[param]["step"]
             assert (step.item(), step.is_cuda) == (reference.state[twin]["step"].item(), False)
-    assert routes == ["kernel" if device.generates else "chain"] * len(gradients)
+    # A step that makes state takes each group alone, and others join them. Adagrad starts with it.
+    calls = len(gradients) + (name != "Adagrad")
+    assert routes == ["kernel" if device.generates else "chain"] * calls
 
 
 def test_lion(device):

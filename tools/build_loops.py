@@ -1,0 +1,80 @@
+"""Prints and compiles the loops of the built-in optimisers' usual steps. setup.py runs it.
+
+Its arguments are a folder for results that a later build can use again, and the instruction sets.
+"""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import torch_foreach as fe
+from torch_foreach._backends.loops import compiler
+from torch_foreach._core.native import native
+
+Keywords = dict[str, Any]
+
+FLOAT32: Keywords = {"dtype": torch.float32}
+NARROW: list[Keywords] = [
+    {"dtype": torch.bfloat16},
+    {"dtype": torch.bfloat16, "rounding": "stochastic"},
+    {"dtype": torch.float16},
+]
+WIDE_STATE: Keywords = {"dtype": torch.bfloat16, "state_dtype": torch.float32}
+DECAY = [{"weight_decay": 0}, {"weight_decay": 0.1}]
+CLIPPED = {"max_grad_norm": 1.0}  # `maximize` scales the gradient too, and so has the same loop
+OPTIONS: dict[str, list[Keywords]] = {
+    "Adam": [*DECAY, {"amsgrad": True}],
+    "AdamW": [{}, {"amsgrad": True}],
+    "SGD": [
+        a | b for a in ({}, {"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}) for b in DECAY
+    ],
+    "RMSprop": [*DECAY, {"momentum": 0.9}, {"centered": True}],
+    "Rprop": [{}],
+}
+
+
+def usual_steps() -> Iterator[tuple[str, Keywords]]:
+    for name in set(fe.optim.__all__) - {"FusedOptimizer"}:
+        for options in OPTIONS.get(name, DECAY):
+            yield from ((name, options | form) for form in (FLOAT32, FLOAT32 | CLIPPED, *NARROW))
+    forms = [FLOAT32, *NARROW, WIDE_STATE, WIDE_STATE | {"rounding": "stochastic"}]
+    for parts in itertools.product(forms, [{}, CLIPPED], [{}, {"ema": True}], DECAY):
+        yield "AdamW", {key: value for part in parts for key, value in part.items()}
+
+
+def step(name: str, dtype: torch.dtype, ema: bool = False, **options: Any) -> None:
+    model = torch.nn.Linear(1, 1, dtype=dtype)
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    average = fe.EMA(model) if ema else None
+    getattr(fe.optim, name)(model.parameters(), ema=average, **options).step()
+    if average:
+        average.update()
+
+
+def main(folder: Path, instruction_sets: list[str]) -> None:
+    os.environ["TORCH_FOREACH_JIT"] = "off"
+    for name, options in usual_steps():
+        step(name, **options)
+    sources = sorted(native.missing_loops())
+
+    def build(instruction_set: str) -> None:
+        command = compiler.command(instruction_set)
+        kept = folder / compiler.key_of("".join(sources), command)
+        if not kept.exists():
+            kept.write_bytes(compiler.build(sources, command, folder))
+        Path(fe.__file__).with_name(f"_loops_{instruction_set}.so").write_bytes(kept.read_bytes())
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(build, instruction_sets))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).absolute(), sys.argv[2:])
