@@ -29,6 +29,16 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
+def has_sound_fused(theirs: Any, dtype: torch.dtype, options: dict[str, Any]) -> bool:
+    """In torch 2.13, fused SGD leaves most of a 16-bit parameter as it was, which is no race."""
+    if "fused" not in inspect.signature(theirs).parameters:
+        return False
+    param = torch.ones(1000, dtype=dtype)
+    param.grad = torch.ones_like(param)
+    theirs([param], lr=0.5, fused=True, **options).step()
+    return bool((param != 1).all())
+
+
 def contenders(name: str, workload: str, form: str, options: dict[str, Any]) -> Contenders:
     """PyTorch has no stochastic rounding, so that form races its plain bfloat16."""
     dtype, own = FORMS[form]
@@ -36,10 +46,9 @@ def contenders(name: str, workload: str, form: str, options: dict[str, Any]) -> 
     ours = getattr(fe.optim, name)(params, lr=1e-5, **options, **own)
     ours.step()
     states = sum(x.dim() > 0 for x in ours.state[params[0]].values())
-    has_fused = "fused" in inspect.signature(theirs).parameters
-    peers = (
-        {"fused": {"fused": True}} if has_fused else {"default": {}, "foreach": {"foreach": True}}
-    )
+    peers: dict[str, dict[str, bool]] = {"default": {}, "foreach": {"foreach": True}}
+    if has_sound_fused(theirs, dtype, options):
+        peers = {"fused": {"fused": True}}
     found = {peer: theirs(params, lr=1e-5, **options, **way).step for peer, way in peers.items()}
     return {OURS: ours.step, **found, LIMIT: memory_limit(params, 2 + states)}
 

@@ -12,7 +12,8 @@
 //   scalar NAME       an argument that is a scalar
 //   out NAME          a list that is only written, and has the result's shape
 //   int 1, float 0.5, bool 1       a Python number
-//   OP V...           a row of the op table: its operands, then its parameters
+//   OP V...           a row of the op table: its operands, then its parameters. The last operand
+//                     of a random op only lends its shape and dtype; the one before is its key
 //   to DTYPE V        V converted to a dtype
 //   widen V           V converted to float32 if it is a narrower float
 //   as V W            V converted to W's dtype

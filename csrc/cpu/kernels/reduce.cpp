@@ -57,17 +57,19 @@ void add(KernelLibrary& library) {
   (add_type.template operator()<types>(), ...);
 }
 
-// Four rows at a time, so that the totals are read and written less often than the elements.
+// Eight rows at a time take three roundings before they join the totals; see Note [Accurate sums].
 template <class S>
 void add_rows(double* __restrict totals, Plane from, int64_t columns, int64_t rows) {
   const auto at = [&](int64_t row, int64_t column) {
-    return formats::convert<double>(
+    return formats::convert<std::conditional_t<sizeof(S) == 8, double, float>>(
         reinterpret_cast<const S*>(from.data + row * from.pitch)[column]);
   };
+  const auto four = [&](int64_t r, int64_t c) {
+    return (at(r, c) + at(r + 1, c)) + (at(r + 2, c) + at(r + 3, c));
+  };
   int64_t r = 0;
-  for (; r + 4 <= rows; r += 4) {
-    for (int64_t c = 0; c < columns; ++c)
-      totals[c] += (at(r, c) + at(r + 1, c)) + (at(r + 2, c) + at(r + 3, c));
+  for (; r + 8 <= rows; r += 8) {
+    for (int64_t c = 0; c < columns; ++c) totals[c] += four(r, c) + four(r + 4, c);
   }
   for (; r < rows; ++r) {
     for (int64_t c = 0; c < columns; ++c) totals[c] += at(r, c);
