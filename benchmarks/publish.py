@@ -57,8 +57,9 @@ def details(results: list[Result]) -> str:
 
 def shortfalls(results: list[Result]) -> str:
     """Everything that a reader should not have to hunt for in the tables."""
-    # A target under 1x marks a comparison with ourselves, where there is nothing to win.
-    races = [r for r in results if r.peer != BUDGET and not r.target.startswith("0.")]
+    # A target below a tie marks a comparison with ourselves, where there is nothing to win.
+    own = [r for r in results if r.target.startswith("0.") and float(r.target[:-1]) < 1 - TIE]
+    races = [r for r in results if r.peer != BUDGET and r not in own]
     kinds = {
         "Missed targets": [r for r in results if not r.meets_target],
         "Ties": [r for r in races if abs(r.speedup - 1) <= TIE],

@@ -76,6 +76,7 @@ def test_a_regression_is_a_ratio_that_fell():
 
 RESULTS = {suite: [] for suite in command.SUITES} | {
     "core": [result("add_", 0.25, "6x"), result("total_norm", 0.99), result("slow", 2.0)],
+    "loops": [result("race", 2.0, "0.95x"), result("with ourselves", 1.2, "0.67x")],
     "features": [Result("import", "after torch", {"ours": 0.2, "budget": 0.15}, "1x")],
     "options": [result(f"option {n}", 1.25 - n / 10) for n in range(12)],
     "sweep": [result("exp", 0.125, "0.95x"), result("sin", 2.0, "0.95x")],
@@ -102,9 +103,9 @@ def test_publishing_shows_misses_ties_and_losses_and_keeps_the_prose(publish, tm
     publish()
     text = page.read_text(encoding="utf-8")
     for expected in (
-        "**Missed targets:** `add_` on tiny; `import` on after torch.",
+        "**Missed targets:** `add_` on tiny; `race` on tiny; `import` on after torch.",
         "**Ties:** `total_norm` on tiny.",
-        "**Losses:** `slow` on tiny.",
+        "**Losses:** `slow` on tiny; `race` on tiny.",
         "under 150 ms **missed**",
         "| all | tiny | 2.0x | 2 | 1 | 1 |",
         "`sin` 0.50",
