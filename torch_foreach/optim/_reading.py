@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 from torch import Tensor
 
 from .._core.native import native
+from .._core.private_torch import never_compiled
 from ._options import Group
 from ._update import Rule
 
@@ -72,6 +73,7 @@ class _Watched(dict[str, Any]):
         return super().get(key, default)
 
 
+@never_compiled
 def learn(rule: Rule, group: Group, read: Callable[[Group], Group]) -> Reading | None:
     """`read` may pass numbers on, and test them for zero, but not compute with them.
 
