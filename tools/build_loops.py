@@ -26,6 +26,11 @@ NARROW: list[Keywords] = [
     {"dtype": torch.float16},
 ]
 WIDE_STATE: Keywords = {"dtype": torch.bfloat16, "state_dtype": torch.float32}
+FORMATS: list[Keywords] = [
+    {"dtype": torch.bfloat16, "master_bits": 32},
+    {"dtype": torch.float32, "state_dtype": "8bit"},
+    {"dtype": torch.bfloat16, "master_bits": 24, "state_dtype": "8bit"},
+]
 DECAY = [{"weight_decay": 0}, {"weight_decay": 0.1}]
 CLIPPED = {"max_grad_norm": 1.0}  # `maximize` scales the gradient too, and so has the same loop
 OPTIONS: dict[str, list[Keywords]] = {
@@ -43,13 +48,15 @@ def usual_steps() -> Iterator[tuple[str, Keywords]]:
     for name in set(fe.optim.__all__) - {"FusedOptimizer"}:
         for options in OPTIONS.get(name, DECAY):
             yield from ((name, options | form) for form in (FLOAT32, FLOAT32 | CLIPPED, *NARROW))
-    forms = [FLOAT32, *NARROW, WIDE_STATE, WIDE_STATE | {"rounding": "stochastic"}]
+    for name, options in [("SGD", {"momentum": 0.9}), ("Lion", {}), ("Adam", {})]:
+        yield from ((name, options | form) for form in FORMATS)
+    forms = [FLOAT32, *NARROW, WIDE_STATE, WIDE_STATE | {"rounding": "stochastic"}, *FORMATS]
     for parts in itertools.product(forms, [{}, CLIPPED], [{}, {"ema": True}], DECAY):
         yield "AdamW", {key: value for part in parts for key, value in part.items()}
 
 
 def step(name: str, dtype: torch.dtype, ema: bool = False, **options: Any) -> None:
-    model = torch.nn.Linear(1, 1, dtype=dtype)
+    model = torch.nn.Linear(64, 64, dtype=dtype)  # its weight is large enough for 8-bit state
     for param in model.parameters():
         param.grad = torch.ones_like(param)
     average = fe.EMA(model) if ema else None

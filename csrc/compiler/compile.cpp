@@ -71,13 +71,20 @@ class Compiler {
 
   static std::span<const int> inputs_read(const Node& node) {
     if (node.kind == Kind::Highest || node.kind == Kind::Lowest) return {};
+    if (node.kind == Kind::Pack) return std::span(node.inputs).first(2);
     const size_t count = node.op ? node.inputs.size() - node.op->has(kDraws) : !node.inputs.empty();
     return std::span(node.inputs).first(count);
   }
 
+  bool is_packed(int argument) const {
+    return (graph_.packable & only(argument)) &&
+           types_[graph_.parameters[argument].node].dtype == DType::U8;
+  }
+
   void declare(int argument) {
     const int n = graph_.parameters[argument].node;
-    const Port port{types_[n].dtype, false, argument};
+    const Port port{types_[n].dtype, false, argument, is_packed(argument)};
+    program_.row_major |= port.packed;
     values_[n] =
         add({Value::Kind::Argument, port.dtype, {}, nullptr, Word(argument), types_[n].level});
     if (types_[n].is_scalar()) return program_.scalar_inputs.push_back({port, values_[n]});
@@ -158,6 +165,20 @@ class Compiler {
         require_fit(node.inputs[0], type.dtype);
         return type.is_scalar() ? as(first, type.dtype) : spread(first, type.dtype);
       case Kind::Widen: return first;
+      case Kind::View: {
+        const DType from = type.dtype == DType::I32 ? DType::F32 : DType::I32;
+        return add({Value::Kind::View, type.dtype, {spread(first, from)}});
+      }
+      case Kind::Unpack:
+        if (value(first).dtype != DType::U8) return first;
+        return add({Value::Kind::Unpack, DType::F32, {first}});
+      case Kind::Pack: {
+        if (type.dtype != DType::U8) return spread(first, type.dtype);
+        const std::vector inputs{spread(first, DType::F32),
+                                 as(values_[node.inputs[1]], DType::I64)};
+        const Word argument = graph_.nodes[node.inputs[2]].argument;
+        return add({Value::Kind::Pack, DType::U8, inputs, nullptr, argument});
+      }
       case Kind::Assign:
         if (is_floating(type.dtype) && is_floating(value(first).dtype)) return first;
         [[fallthrough]];

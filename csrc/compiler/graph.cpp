@@ -40,6 +40,7 @@ class Parser {
     require(!graph_.sinks.empty(), "it neither returns nor writes anything");
     require(graph_.parameters.size() + graph_.outputs <= kMaxArguments, "it has more than ",
             kMaxArguments, " arguments and outputs");
+    check_packing();
     if (graph_.dims || graph_.gather != Graph::Gather::None) {
       require(graph_.sinks.size() == 1 && graph_.outputs == 1 && graph_.reduction().reduces() &&
                   std::ranges::count_if(graph_.nodes, &Node::reduces) == 1,
@@ -55,6 +56,39 @@ class Parser {
  private:
   void require(bool holds, const auto&... why) const {
     if (!holds) fail<c10::ValueError>(graph_.name, "bad program at '", statement_, "': ", why...);
+  }
+
+  // Blocks are not elements, so nothing else may see them, and they are read before the write.
+  void check_packing() {
+    const std::vector<Node>& nodes = graph_.nodes;
+    ArgumentSet ordinary = 0, packed = 0;
+    for (const Node& node : nodes) {
+      for (size_t k = 0; k < node.inputs.size(); ++k) {
+        const Node& input = nodes[node.inputs[k]];
+        const ArgumentSet own = input.argument < 0 ? 0 : only(input.argument);
+        require(input.kind != Kind::Pack, "the result of a pack can only be written");
+        if ((node.kind == Kind::Unpack && k == 0) || (node.kind == Kind::Pack && k == 2)) {
+          require(own && graph_.parameters[input.argument].role == Role::List && !(packed & own),
+                  "only a list holds blocks, and its pack comes last");
+          graph_.packable |= own;
+          if (node.kind == Kind::Pack) packed |= own;
+        } else {
+          ordinary |= own;
+        }
+      }
+    }
+    for (const auto [n, argument] : graph_.sinks) {
+      if (nodes[n].argument >= 0) ordinary |= only(nodes[n].argument);
+      if (nodes[n].kind == Kind::Pack) {
+        require(nodes[nodes[n].inputs[2]].argument == argument, "a pack is written to its list");
+      } else if (argument >= 0) {
+        ordinary |= only(argument);
+      }
+    }
+    if (!graph_.packable) return;
+    require(!(graph_.packable & ordinary), "a list of blocks is for pack and unpack alone");
+    require(!graph_.dims && graph_.parameters[0].role == Role::List && !(graph_.packable & 1),
+            "blocks need an ordinary list as the first argument, and no dims");
   }
 
   bool at_end() { return (words_ >> std::ws).eof(); }
@@ -100,13 +134,17 @@ class Parser {
                                          {"out", Role::Out}})) {
       graph_.parameters.push_back({word(), *role, static_cast<int>(graph_.nodes.size())});
       add(Kind::Argument, 0).argument = graph_.parameters.size() - 1;
-    } else if (auto kind = look_up<Kind>(
-                   head, {{"as", Kind::As}, {"like", Kind::Like}, {"assign", Kind::Assign}})) {
+    } else if (auto kind = look_up<Kind>(head, {{"as", Kind::As},
+                                                {"like", Kind::Like},
+                                                {"assign", Kind::Assign},
+                                                {"unpack", Kind::Unpack}})) {
       add(*kind, 2);
     } else if (head == "highest" || head == "lowest") {
       add(head == "highest" ? Kind::Highest : Kind::Lowest, 1);
-    } else if (head == "widen") {
-      add(Kind::Widen, 1);
+    } else if (head == "widen" || head == "view") {
+      add(head == "widen" ? Kind::Widen : Kind::View, 1);
+    } else if (head == "pack") {
+      add(Kind::Pack, 3);
     } else if (head == "int") {
       add(Kind::Number, 0).number = number<int64_t>();
     } else if (head == "float") {
@@ -174,7 +212,10 @@ ArgumentSet shape_of(const Graph& graph, const Node& node) {
     case Kind::To:
     case Kind::Widen:
     case Kind::As:
+    case Kind::View:
+    case Kind::Pack:
     case Kind::Assign: return input(0);
+    case Kind::Unpack:
     case Kind::Like: return input(0) | input(1);
     case Kind::Apply: {
       if (node.op->typing == Typing::Last) return input(0);
@@ -192,6 +233,7 @@ void analyse(Graph& graph) {
     graph.nodes[node].live = true;
     if (argument >= 0) graph.nodes[graph.parameters[argument].node].live = true;
   }
+  if (graph.packable) graph.nodes[graph.parameters[0].node].live = true;  // it gives the shape
   int steps = 0, assigns = 0;
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     if (!node->live) continue;
@@ -203,7 +245,7 @@ void analyse(Graph& graph) {
   }
   const Node* result = &graph.nodes[graph.sinks[0].node];
   if (result->kind == Kind::Assign) result = &graph.nodes[result->inputs[0]];
-  graph.tolerates_alias = graph.sinks.size() == 1 && steps <= 1 && assigns <= 1;
+  graph.tolerates_alias = !graph.packable && graph.sinks.size() == 1 && steps <= 1 && assigns <= 1;
   graph.fills = graph.sinks.size() == 1 && steps == 0 && result->kind == Kind::Like &&
                 graph.nodes[result->inputs[0]].shape == 0;
 }

@@ -20,6 +20,9 @@
 //   like V W          V converted to W's dtype, and broadcast against its shape
 //   assign V W        V as the result of an in-place op on W: it must cast, but is not yet rounded
 //   highest V, lowest V            the finite extremes of V's dtype
+//   view V            the bits of a tensor of floats as int32, or those of integers as float32
+//   unpack W V        the list W, widened. A uint8 one is decoded, to V's shape; see core/packed.h
+//   pack V N W        V as the list W stores it, in step N. It can only be written to W
 //   return V          makes an output list
 //   write V W         stores V in the argument W, after everything has been read
 //   dims D..., keepdim             the one returned reduction covers these dimensions only
@@ -49,7 +52,21 @@ using ArgumentSet = uint64_t;  // bit a stands for argument a
 constexpr ArgumentSet only(int argument) { return ArgumentSet{1} << argument; }
 
 struct Node {
-  enum class Kind { Argument, Number, Apply, To, Widen, As, Like, Assign, Highest, Lowest };
+  enum class Kind {
+    Argument,
+    Number,
+    Apply,
+    To,
+    Widen,
+    As,
+    Like,
+    Assign,
+    Highest,
+    Lowest,
+    View,
+    Unpack,
+    Pack
+  };
 
   Kind kind;
   std::vector<int> inputs;
@@ -91,6 +108,7 @@ struct Graph {
   // What follows from the above.
   std::vector<int> used;     // arguments that matter to some sink
   std::vector<int> written;  // arguments
+  ArgumentSet packable = 0;  // those that may hold blocks
   int outputs = 0;
   bool native = true;            // it names no dtype that the kernels lack
   bool tolerates_alias = false;  // its destination may be the very tensor that it reads

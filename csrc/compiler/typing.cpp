@@ -51,6 +51,15 @@ class Inference {
       case Kind::Number: return {{*native_dtype(node.number.type()), Category::Number}};
       case Kind::Apply: return node.op->has(kDraws) ? draw(node) : apply(node);
       case Kind::To: return converted(input(0), *native_dtype(node.dtype));
+      case Kind::View:
+        if (input(0).is_scalar()) fail<c10::TypeError>(graph_.name, "view needs a tensor");
+        return converted(input(0), is_floating(input(0).dtype) ? DType::I32 : DType::F32);
+      case Kind::Pack:
+        if (!input(1).is_scalar()) fail<c10::TypeError>(graph_.name, "pack takes a scalar count");
+        return {input(2)};
+      case Kind::Unpack:
+        if (input(0).dtype == DType::U8) return converted(input(0), DType::F32);
+        [[fallthrough]];
       case Kind::Widen:
         return is_floating(input(0).dtype) ? converted(input(0), compute_type(input(0).dtype))
                                            : TypedNode{input(0)};

@@ -119,9 +119,10 @@ using LineKernels = void (*[2])(const Lines&);
 inline constexpr int kMaxOps = 192;
 
 struct KernelLibrary {
-  OpKernels ops[kMaxOps];                 // in the order of ops/table.def
-  Kernel convert[kDTypes][kDTypes] = {};  // [from][to]: equal types, or either a compute type
-  Movers movers[9];                       // by element size
+  OpKernels ops[kMaxOps];                   // in the order of ops/table.def
+  Kernel convert[kDTypes][kDTypes] = {};    // [from][to]: equal types, or either a compute type
+  Kernel pack = nullptr, unpack = nullptr;  // see Note [Packed state]
+  Movers movers[9];                         // by element size
   // Adds each column of floats to its total. The elements of a row follow each other.
   void (*add_rows[kDTypes])(double* totals, Plane from, int64_t columns, int64_t rows) = {};
   LineKernels softmax = {};

@@ -27,6 +27,9 @@ struct Value {
     Constant,  // an int64 or a float64, whose bits are `literal`
     Convert,   // its input, in another dtype
     Spread,    // its scalar input, in every element
+    View,      // the bits of its input, in another dtype of their size
+    Unpack,    // the float32 values of its input, an argument; see Note [Packed state]
+    Pack,      // blocks for the argument `literal`, from float32 values and an int64 count
     Apply,     // a row of the op table. Its inputs have one compute type, but for a random op's key
                // and a reduction's parameter, which have 64 bits.
   };
@@ -47,6 +50,7 @@ struct Port {
   DType dtype;
   bool fresh;  // a new output, not an argument
   int index;   // of the argument, or of the output
+  bool packed = false;
 };
 
 struct ScalarPort {

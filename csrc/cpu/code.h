@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "core/packed.h"
 #include "core/program.h"
 
 namespace foreach {
@@ -17,6 +18,12 @@ struct Pass {
     int size;  // of an element
     bool reads;
     bool writes;
+    bool packed;  // see Note [Packed state]
+
+    // Of the element at this position, which for blocks is where one starts.
+    int64_t offset(int64_t position) const {
+      return position * size + (packed ? position / (kBlock / kHeaderBytes) : 0);
+    }
   };
   struct Constant {
     int cell;

@@ -57,7 +57,7 @@ class GroupedRow {
             span, first, count, extent_, &panel[access.port * kMaxGroups * kPitch], kPitch);
       }
       for (int g = 0; g < count; ++g) {
-        for (const auto [port, size, reads, writes] : pass_.accesses) {
+        for (const auto [port, size, reads, writes, packed] : pass_.accesses) {
           bases[port] = layout_ ? &panel[(port * kMaxGroups + g) * kPitch] - at * size
                                 : data_[port] + (first + g) * extent_ * size;
         }

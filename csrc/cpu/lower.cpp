@@ -42,6 +42,9 @@ class Lowering {
   Kernel kernel_for(const Value& made) const {
     const int from = index_of(value(made.inputs[0]).dtype), to = index_of(made.dtype);
     if (made.kind == Kind::Convert) return kernels().convert[from][to];
+    if (made.kind == Kind::View) return kernels().convert[to][to];
+    if (made.kind == Kind::Pack) return kernels().pack;
+    if (made.kind == Kind::Unpack) return kernels().unpack;
     if (made.kind == Kind::Spread) return kernels().movers[size_of(made.dtype)].fill;
     return kernels().ops[index_of(*made.op)].elementwise[to];
   }
@@ -64,7 +67,8 @@ class Lowering {
         registers_[v] = {Register::Kind::Port, port, made.dtype};
       } else if (made.level == Level::Element) {
         registers_[v] = {Register::Kind::Tile, static_cast<int>(steps.size()), made.dtype};
-        steps.push_back({kernel_for(made), registers_[v], registers_of(made.inputs), made.op});
+        steps.push_back(
+            {kernel_for(made), registers_[v], registers_of(made.inputs), made.op, made.kind});
       } else {
         steps.push_back(reduce(v, pass));
       }

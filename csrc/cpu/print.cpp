@@ -20,6 +20,7 @@ constexpr const char* kNames[kDTypes] = {"F32", "F64", "I32", "I64", "Bool", "I8
 std::string name_of(DType type) { return c10::str("DType::", kNames[index_of(type)]); }
 
 bool is_printable(const Step& step) {
+  if (step.packs()) return false;
   return !step.op || step.op->has(kDraws) || step.op->is_inline();
 }
 
@@ -99,6 +100,8 @@ class Printer {
       return c10::str("dither<", type, ", ", order_, ">(", input(step, ins, 0), ", ", stream,
                       ", at)");
     }
+    if (step.kind == Value::Kind::View)
+      return c10::str("std::bit_cast<Pack<", type, ">>(", input(step, ins, 0), ")");
     std::string call = step.op ? c10::str("apply(ops::", step.op->name, ", ")
                                : c10::str("convert<", type, ", ", order_, ">(");
     for (int k = 0; k < ins.arity; ++k) call += (k ? ", " : "") + input(step, ins, k);

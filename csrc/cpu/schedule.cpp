@@ -87,7 +87,7 @@ std::optional<Step> as_bfloat16_kernel(const std::vector<Step>& steps) {
   return step.kernel && ends_in_scalars ? std::optional(step) : std::nullopt;
 }
 
-void list_operands(const std::vector<Step>& steps, Pass& pass) {
+void list_operands(const std::vector<Step>& steps, const Code& code, Pass& pass) {
   const auto note = [&](Register r, bool writes) {
     const int size = size_of(r.dtype);
     if (r.kind == Kind::Cell) {
@@ -101,7 +101,8 @@ void list_operands(const std::vector<Step>& steps, Pass& pass) {
     auto access = std::ranges::find(pass.accesses, r.index, &Pass::Access::port);
     if (access == pass.accesses.end()) {
       // A read that follows the write sees the new value, which needs no load.
-      access = pass.accesses.insert(access, {r.index, size, !writes, writes});
+      access = pass.accesses.insert(access,
+                                    {r.index, size, !writes, writes, code.ports[r.index].packed});
       pass.cost += (size + 3) / 4;
       pass.bytes += size;
     }
@@ -123,7 +124,7 @@ void schedule(std::vector<Step> steps, std::vector<Store> stores, const Code& co
     steps = {*whole};
     pass.cost = (pass.cost + 3) / 4;  // its values stay in registers, or come from a table
   }
-  list_operands(steps, pass);
+  list_operands(steps, code, pass);
   if (steps.size() == 1 && steps[0].in[0].kind == Kind::Port) {
     const int type = index_of(steps[0].out.dtype);
     pass.copies = steps[0].kernel == kernels().convert[type][type];

@@ -20,9 +20,13 @@ struct Step {
   Register out;  // a tile has the index of the step that makes it
   std::vector<Register> in;
   const Op* op = nullptr;  // null for a conversion, a copy or a fill
+  Value::Kind kind = Value::Kind::Convert;
+
+  bool packs() const { return kind == Value::Kind::Pack || kind == Value::Kind::Unpack; }
 };
 
 inline int cost_of(const Step& step) {
+  if (step.packs()) return 4;
   return step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
 }
 

@@ -34,7 +34,7 @@ inline bool is_resident([[maybe_unused]] const char* address) {
 inline bool suits(const Pass& pass, char* const* data, Span span) {
   constexpr int64_t kLeastElements = 1 << 15;  // which pay for the system call
   if (span.count < kLeastElements) return false;
-  const auto [port, size, reads, writes] = pass.accesses.back();
+  const auto [port, size, reads, writes, packed] = pass.accesses.back();
   const char* const first = data[port] + span.start * size;
   return !reads && size * kBlock % kCellBytes == 0 &&
          reinterpret_cast<uintptr_t>(first) % kCellBytes == 0 &&

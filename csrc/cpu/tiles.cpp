@@ -89,7 +89,7 @@ void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
     int64_t due = 0;
     for (const Instruction& ins : pass.instructions) {
       for (due += count > 0 ? pass.accesses.size() : 0; due > 0; due -= instructions, ++ahead) {
-        prefetch<kL2>(later.data[ahead->port] + first * ahead->size, count * ahead->size);
+        prefetch<kL2>(later.data[ahead->port] + ahead->offset(first), ahead->offset(count));
       }
       ins.kernel(ins, slots_, span);
     }
@@ -137,7 +137,7 @@ void TileRunner::run_panels(char* const* data, const Layout& layout, Span span) 
         const int64_t columns = std::min(width, block.columns - left);
         const int64_t rows = std::min(height, block.rows - top);
         const auto exchange = [&](bool loads) {
-          for (const auto [port, size, reads, writes] : pass_->accesses) {
+          for (const auto [port, size, reads, writes, packed] : pass_->accesses) {
             if (!(loads ? reads : writes)) continue;
             Plane tensor = StridedPort{layout, port, data[port], size}.plane(block);
             tensor.data += top * tensor.pitch + left * tensor.step;
@@ -156,11 +156,12 @@ void TileRunner::run_panels(char* const* data, const Layout& layout, Span span) 
 
 void TileRunner::run_buffered(char* const* data, const Layout* layout, Span tile) {
   const bool whole = tile.count % kBlock == 0;  // see Note [Whole blocks]
-  for (const auto [port, size, reads, writes] : pass_->accesses) {
+  for (const Pass::Access& access : pass_->accesses) {
+    const auto [port, size, reads, writes, packed] = access;
     const bool dense = !layout || layout->is_dense(port);
-    char* const in_place = data[port] + tile.start * size;
-    slots_[port] = dense && whole ? in_place : port_buffer(port);
-    if (!reads || (dense && whole)) continue;
+    char* const in_place = data[port] + access.offset(tile.start);
+    slots_[port] = packed || (dense && whole) ? in_place : port_buffer(port);
+    if (!reads || slots_[port] == in_place) continue;
     if (dense) {
       std::memcpy(slots_[port], in_place, tile.count * size);
     } else {
@@ -168,7 +169,7 @@ void TileRunner::run_buffered(char* const* data, const Layout* layout, Span tile
     }
   }
   for (const Instruction& ins : pass_->instructions) ins.kernel(ins, slots_, tile);
-  for (const auto [port, size, reads, writes] : pass_->accesses) {
+  for (const auto [port, size, reads, writes, packed] : pass_->accesses) {
     if (!writes || slots_[port] != port_buffer(port)) continue;
     if (!layout || layout->is_dense(port)) {
       std::memcpy(data[port] + tile.start * size, slots_[port], tile.count * size);

@@ -61,7 +61,7 @@ class TileRunner {
   void point_at(char* const* data, int64_t start) {
     char** const slots = slots_;
     for (const Pass::Access& access : pass_->accesses)
-      slots[access.port] = data[access.port] + start * access.size;
+      slots[access.port] = data[access.port] + access.offset(start);
   }
   void run_tile(const Instruction& ins, char* const* data, Span tile) {
     point_at(data, tile.start);

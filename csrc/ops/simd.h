@@ -247,6 +247,52 @@ W load_uint16(const void* from) {
   return __builtin_convertvector(load<Vec<uint16_t, Bytes / 2>>(from), W);
 }
 
+// As many 8-bit integers as the result has lanes.
+inline Vec<int32_t> load_int8(const void* from) {
+#if defined(__AVX512F__)
+  return (Vec<int32_t>)_mm512_maskz_cvtepi8_epi32(-1, load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Vec<int32_t>)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  return __builtin_convertvector(load<Vec<int8_t, kBytes / 4>>(from), Vec<int32_t>);
+#endif
+}
+
+// Thirty-two integers, which must fit 8 bits.
+inline void store_int8(char* to, const std::array<Vec<int32_t>, 128 / kBytes>& v) {
+#if defined(__AVX512F__)
+  for (int i = 0; i < 2; ++i) store(to + 16 * i, _mm512_maskz_cvtepi32_epi8(-1, (__m512i)v[i]));
+#elif defined(__AVX2__)
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
+                                           _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
+  store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+#else
+  const auto lanes = std::bit_cast<std::array<int32_t, 32>>(v);
+  for (int i = 0; i < 32; ++i) to[i] = lanes[i];
+#endif
+}
+
+inline bool any_sign(Vec<int32_t> v) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)v);
+#elif defined(__x86_64__)
+  return FOREACH_X86(movemask_ps)((F32)v);
+#else
+  return vminvq_s32(v) < 0;
+#endif
+}
+
+// How many lanes are below the bound.
+inline int count_less(U32 v, uint32_t bound) {
+#if defined(__AVX512F__)
+  return std::popcount(_mm512_cmplt_epu32_mask((__m512i)v, (__m512i)splat<U32>(bound)));
+#elif defined(__x86_64__)
+  return std::popcount<unsigned>(FOREACH_X86(movemask_ps)((F32)(v < bound)));
+#else
+  return -vaddvq_s32(v < bound);
+#endif
+}
+
 using HalfF32 = Vec<float, kBytes / 2>;
 
 // The low half of the lanes, then the high half. A cast would have GCC split them in memory.

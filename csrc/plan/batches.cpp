@@ -11,13 +11,15 @@ namespace {
 
 Batch::Layout layout_of(const Call& call, size_t entry) {
   c10::SmallVector<c10::TensorImpl*, 8> swept;
+  const ArgumentSet packed = call.packed(entry);
   for (int a : call.graph.used) {
     if (!call.is_swept(a)) continue;
-    const c10::TensorImpl& tensor = *swept.emplace_back(call.arguments[a].tensors[entry]);
+    c10::TensorImpl& tensor = *call.arguments[a].tensors[entry];
+    if (!(packed & only(a))) swept.push_back(&tensor);
     if (!is_memory(tensor) || !holds_its_elements(tensor)) return Batch::Layout::Opaque;
   }
   if (swept.empty()) return Batch::Layout::Opaque;
-  if (swept[0]->numel() > 0 && are_dense_alike(swept, false)) return Batch::Layout::Dense;
+  if (swept[0]->numel() > 0 && are_dense_alike(swept, packed != 0)) return Batch::Layout::Dense;
   const auto has_shape = [&](const auto* tensor) { return tensor->sizes() == swept[0]->sizes(); };
   return std::ranges::all_of(swept, has_shape) ? Batch::Layout::Strided : Batch::Layout::Broadcast;
 }

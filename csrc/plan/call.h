@@ -4,6 +4,7 @@
 #include <ATen/core/TensorBase.h>
 #include <c10/util/SmallVector.h>
 
+#include <bit>
 #include <span>
 
 #include "compiler/graph.h"
@@ -45,6 +46,16 @@ struct Call {
   bool is_swept(int argument) const {
     return arguments[argument].form == Argument::Form::List &&
            graph.parameters[argument].role != Graph::Parameter::Role::Scalar;
+  }
+
+  // The arguments whose tensors are blocks in this entry; see Note [Packed state].
+  ArgumentSet packed(size_t entry) const {
+    ArgumentSet found = 0;
+    for (ArgumentSet left = graph.packable; left; left &= left - 1) {
+      const int a = std::countr_zero(left);
+      if (arguments[a].tensors[entry]->dtype() == c10::kByte) found |= only(a);
+    }
+    return found;
   }
 
   // Such as "other[3]".

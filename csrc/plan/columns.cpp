@@ -19,7 +19,8 @@ bool have_one_shape(c10::IntArrayRef a, c10::IntArrayRef b) {
   constexpr size_t kAhead = 16;
   const auto [keys, dtype, zero_dim] = column.kind;
   const std::span tensors = column.tensors.subspan(first), leads = lead.tensors.subspan(first);
-  const bool written = column.written, follows = &column != &lead && !column.scalar;
+  const bool written = column.written, packed = column.packable && dtype == c10::kByte;
+  const bool follows = &column != &lead && !column.scalar && !packed;
   const int64_t size = dtype.itemsize();
   for (size_t i = 0; i < count; ++i) {
     // A long list's tensors are not in the cache, and each is a chain of dependent misses.
@@ -34,6 +35,7 @@ bool have_one_shape(c10::IntArrayRef a, c10::IntArrayRef b) {
     const int64_t offset = tensor.storage_offset() * size, end = offset + tensor.numel() * size;
     if (sizes.empty() != zero_dim || !tensor.is_contiguous() ||
         (follows && !have_one_shape(sizes, leads[i]->sizes())) ||
+        (packed && !holds_blocks(tensor, leads[i]->numel())) ||
         (written && !tensor.version_counter().enabled() && !c10::InferenceMode::is_enabled()))
         [[unlikely]]
       return i;

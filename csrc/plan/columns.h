@@ -15,6 +15,7 @@ struct Column {
   int argument;
   bool scalar;
   bool written;
+  bool packable;
 
   // What decides an entry's program, as its tensor had it when that was last chosen.
   struct Kind {

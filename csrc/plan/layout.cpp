@@ -10,6 +10,7 @@
 #include <bit>
 
 #include "compiler/dtypes.h"
+#include "plan/tensors.h"
 
 namespace foreach {
 namespace {
@@ -54,6 +55,16 @@ std::optional<size_t> transposed_dim(std::span<const Strides> ports, const c10::
 }
 
 }  // namespace
+
+bool are_row_major(Tensors ports, const Interface& program) {
+  for (size_t p = 0; p < ports.size(); ++p) {
+    const bool fits = program.ports[p].packed
+                          ? holds_blocks(*ports[p], ports[0]->numel())
+                          : ports[p]->sizes() == ports[0]->sizes() && ports[p]->is_contiguous();
+    if (!fits) return false;
+  }
+  return true;
+}
 
 c10::DimVector result_strides(Tensors inputs) {
   if (std::ranges::all_of(inputs, [](auto* tensor) { return tensor->is_contiguous(); })) return {};

@@ -29,6 +29,13 @@ inline bool are_dense_alike(Tensors tensors, bool row_major) {
   return true;
 }
 
+bool are_row_major(Tensors ports, const Interface& program);
+
+// Whether a program can walk these ports as one dense run.
+inline bool are_one_run(Tensors ports, const Interface& program) {
+  return program.row_major ? are_row_major(ports, program) : are_dense_alike(ports, false);
+}
+
 // The strides that PyTorch gives the result of an elementwise op on these inputs.
 c10::DimVector result_strides(Tensors inputs);
 

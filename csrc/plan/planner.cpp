@@ -3,6 +3,7 @@
 #include "plan/planner.h"
 
 #include <c10/core/DefaultDtype.h>
+#include <c10/util/strides.h>
 
 #include <algorithm>
 #include <utility>
@@ -69,8 +70,8 @@ class Planner {
       const Argument& argument = call.arguments[a];
       const Graph::Parameter& parameter = graph_.parameters[a];
       if (argument.form == Form::List)
-        columns_.push_back(
-            {argument.tensors, a, parameter.role == Role::Scalar, parameter.written});
+        columns_.push_back({argument.tensors, a, parameter.role == Role::Scalar, parameter.written,
+                            (graph_.packable & only(a)) != 0});
       if (argument.form == Form::Numbers) vary_ |= mixes_types(argument.numbers);
     }
     // The ports come first, in the program's order. This insertion sort allocates nothing.
@@ -237,8 +238,7 @@ class Planner {
     c10::TensorImpl* ports[kMaxArguments];
     const size_t given = given_;
     for (size_t p = 0; p < given; ++p) ports[p] = columns_[p].tensors[entry_];
-    if (given == 0 || graph_.dims || graph_.format ||
-        !are_dense_alike({ports, given}, code.row_major)) {
+    if (given == 0 || graph_.dims || graph_.format || !are_one_run({ports, given}, code)) {
       const auto [sizes, reason] = entry_shape(call_, entry_);
       if (reason) return add_row_with_lone_elements() ? nullptr : reason;
       return add_any_row(sizes, 0), nullptr;
@@ -271,7 +271,7 @@ class Planner {
         lone &= ~graph_.nodes[input].shape;
     }
     const auto [sizes, reason] = entry_shape(call_, entry_, lone);
-    if (reason || code_->draws ||
+    if (reason || code_->draws || graph_.packable ||
         std::popcount(lone) == std::ssize(std::span(columns_).first(given_)))
       return false;
     Signature signature = signature_;
@@ -302,10 +302,12 @@ class Planner {
       ports[p] = call_.arguments[code_->ports[p].index].tensors[entry_];
     Row& row = plan_.rows.emplace_back(Row{.code = code_, .numel = c10::multiply_integers(sizes)});
     c10::DimVector reduced_shape;
-    WalkOrder order{.row_major = code_->row_major, .free = !code_->reduces && !code_->draws};
+    WalkOrder order{.row_major = code_->row_major,
+                    .free = !code_->reduces && !code_->draws && !code_->row_major};
     c10::SmallVector<c10::TensorImpl*, 8> shaping;
     for (size_t p = 0; p < given; ++p) {
       const int argument = code_->ports[p].index;
+      if (code_->ports[p].packed) continue;
       if (graph_.parameters[argument].written) order.lead = p;
       const auto shapes = [&](const Graph::Sink& sink) {
         return graph_.nodes[sink.node].shape & only(argument);
@@ -327,7 +329,10 @@ class Planner {
       row.groups = c10::multiply_integers(reduced_shape);
     }
     c10::SmallVector<Strides, 4> strides;
-    for (const c10::TensorImpl* port : ports) strides.push_back(strides_of(*port, sizes.size()));
+    for (size_t p = 0; p < ports.size(); ++p) {
+      strides.push_back(code_->ports[p].packed ? Strides{1, c10::contiguous_strides(sizes)}
+                                               : strides_of(*ports[p], sizes.size()));
+    }
     if (!ports.empty()) set_layout(plan_, row, strides, sizes, order);
     finish_row(row, ports.data(), reduced_shape);
     // A result that comes from lone elements has their dimensions.

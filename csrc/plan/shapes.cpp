@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "core/errors.h"
+#include "plan/tensors.h"
 
 namespace foreach {
 namespace {
@@ -14,7 +15,8 @@ using Role = Graph::Parameter::Role;
 
 class ShapeRules {
  public:
-  ShapeRules(const Call& call, size_t entry) : call_(call), graph_(call.graph), entry_(entry) {}
+  ShapeRules(const Call& call, size_t entry)
+      : call_(call), graph_(call.graph), entry_(entry), packed_(call.packed(entry)) {}
 
   EntryShape run(ArgumentSet lone) && {
     for (const auto [node, argument] : graph_.sinks) {
@@ -24,6 +26,8 @@ class ShapeRules {
       if (writes_lone) result_.reason = "a lone element is written in a sweep";
       if (argument < 0) {
         if (sources) sweep(broadcast(sources));
+      } else if (packed_ & only(argument)) {
+        fit_in_place(sources, 0);
       } else if (graph_.parameters[argument].role == Role::Out) {
         fit_out(broadcast(sources), argument);
       } else if (graph_.parameters[argument].role == Role::List) {
@@ -40,6 +44,9 @@ class ShapeRules {
       }
       if (first) sweep(broadcast(first));
     }
+    for (int a : graph_.used) {
+      if (packed_ & only(a)) fit_blocks(a);
+    }
     return std::move(result_);
   }
 
@@ -48,7 +55,7 @@ class ShapeRules {
     for (int a : graph_.used) {
       if (call_.arguments[a].form != Argument::Form::List) arguments &= ~only(a);
     }
-    return arguments;
+    return arguments & ~packed_;
   }
 
   c10::IntArrayRef sizes(int argument) const {
@@ -82,6 +89,14 @@ class ShapeRules {
     sweep(c10::DimVector(sizes(target)));
   }
 
+  void fit_blocks(int argument) {
+    const int64_t elements = c10::multiply_integers(result_.sizes);
+    if (!result_.reason && !holds_blocks(*call_.arguments[argument].tensors[entry_], elements)) {
+      fail(graph_.name, describe(argument), ", but as 8-bit state for ", elements,
+           " elements it must be ", packed_size(elements), " contiguous bytes");
+    }
+  }
+
   void fit_out(const c10::DimVector& shape, int target) {
     if (sizes(target) != c10::IntArrayRef(shape)) {
       if (call_.arguments[target].tensors[entry_]->numel() != 0) {
@@ -102,6 +117,7 @@ class ShapeRules {
   const Call& call_;
   const Graph& graph_;
   size_t entry_;
+  ArgumentSet packed_;
   EntryShape result_;
   bool seen_ = false;
 };

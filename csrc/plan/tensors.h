@@ -3,6 +3,8 @@
 
 #include <c10/core/TensorImpl.h>
 
+#include "core/packed.h"
+
 namespace foreach {
 
 // Whether it is just strided memory of this back end: no other layout, no lazy bit, no wrapper.
@@ -46,6 +48,10 @@ inline bool holds_its_elements(const c10::TensorImpl& tensor) {
   const size_t end = tensor.storage_offset() + extent_of(tensor);
   return tensor.numel() == 0 ||
          (end * tensor.itemsize() <= storage_of(tensor).nbytes() && storage_of(tensor).data());
+}
+
+inline bool holds_blocks(const c10::TensorImpl& tensor, int64_t elements) {
+  return tensor.numel() == packed_size(elements) && tensor.is_contiguous();
 }
 
 // The first element of a plain tensor, whose elements have this size; null if it is empty.

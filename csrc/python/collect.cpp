@@ -97,8 +97,13 @@ class Collection {
     });
   }
 
-  // Returns false if some state is missing, or a gradient sparse or complex.
-  bool add(PyObject* group, StateCursor& cursor, int64_t& position) {
+  // Readings for the parameters that keep master bits, which this one then leaves out.
+  PyArguments narrow_parts() const { return items_of(fields_[kNarrow]); }
+
+  // Takes the parameters of this part, or with -1 all of them. Returns false if some state is
+  // missing or out of date, or a gradient sparse or complex.
+  bool add(PyObject* group, StateCursor& cursor, int64_t& position, int part) {
+    const size_t low_size = PyLong_AsSize_t(fields_[kLowSize]);
     const size_t before = gradients_.size();
     // Its size is read each time, as another thread may edit it while a parameter is hashed.
     const py::object parameters = borrow(parameters_of(group));
@@ -107,6 +112,7 @@ class Collection {
       const c10::TensorImpl* tensor = tensor_of(parameter.ptr());
       TORCH_CHECK_TYPE(tensor, "an optimiser's parameters must be tensors");
       PyObject* state = cursor.next_if(parameter.ptr());
+      if (part >= 0 && part != part_of(*tensor)) continue;
       if (!state && !keys_.empty() && tensor->grad().defined())
         state = cursor.find(parameter.ptr());
       const at::Tensor& gradient = tensor->grad();
@@ -119,6 +125,7 @@ class Collection {
         if (!value || !tensor_of(value)) return false;
         objects_.push_back(borrow(value));
       }
+      if (low_size && tensor_in(objects_.back().ptr())->itemsize() != low_size) return false;
       gradients_.push_back(gradient);
       positions_.push_back(position);
     }
@@ -189,8 +196,12 @@ class Collection {
   PyObject* reading;
 
  private:
-  enum Field { kConditions, kState, kLists, kKeywords, kGraph };
+  enum Field { kConditions, kState, kLists, kKeywords, kGraph, kLowSize, kNarrow };
   enum Source { kConstant, kColumn, kOption, kEntries };
+
+  static int part_of(const c10::TensorImpl& parameter) {
+    return parameter.dtype() == c10::kBFloat16 ? 1 : parameter.dtype() == c10::kHalf ? 2 : 0;
+  }
 
   c10::TensorImpl* tensor_of(PyObject* object) {
     c10::TensorImpl* const exact = exact_tensor(object);
@@ -253,7 +264,16 @@ PyObject* collect_into(Collections& collections, PyArguments arguments) {
       if (reading == readings.end()) return group;
       own = &collections.emplace_back(*reading);
     }
-    if (!own->add(group, cursor, position)) return Py_None;
+    const size_t at = own - collections.begin();
+    int part = 0;
+    for (PyObject* reading : own->narrow_parts()) {
+      own = std::ranges::find(collections, reading, &Collection::reading);
+      if (own == collections.end()) own = &collections.emplace_back(reading);
+      StateCursor own_cursor = cursor;
+      int64_t own_position = position;
+      if (!own->add(group, own_cursor, own_position, ++part)) return Py_None;
+    }
+    if (!collections[at].add(group, cursor, position, part ? 0 : -1)) return Py_None;
   }
   return nullptr;
 }

@@ -11,7 +11,8 @@ namespace foreach {
 namespace {
 
 py::tuple describe_value(const Value& value) {
-  constexpr std::string_view kKinds[] = {"argument", "constant", "convert", "spread"};
+  constexpr std::string_view kKinds[] = {"argument", "constant", "convert", "spread",
+                                         "view",     "unpack",   "pack"};
   const py::object literal = value.kind == Value::Kind::Constant && is_floating(value.dtype)
                                  ? py::cast(std::bit_cast<double>(value.literal))
                                  : py::cast(static_cast<int64_t>(value.literal));

@@ -31,6 +31,8 @@ class Node(NamedTuple):
         """The inputs whose values matter. The others only give a dtype or a shape."""
         if self.head in ("highest", "lowest"):
             return ()
+        if self.head == "pack":
+            return self.inputs[:2]
         return self.inputs[: len(self.inputs) - self.draws if self.head in OPS else 1]
 
     @property
@@ -76,6 +78,13 @@ class Graph:
     def draws(self) -> bool:
         return any(node.draws for node in self.nodes)
 
+    @functools.cached_property
+    def packable(self) -> set[int]:
+        """The arguments that hold blocks, in any entry where they are uint8."""
+        places = {"unpack": 0, "pack": 2}
+        nodes = [node.inputs[places[node.head]] for node in self.nodes if node.head in places]
+        return set(map(self.arguments.index, nodes))
+
     @property
     def gathers(self) -> bool:
         return "stack" in self.attributes or "total" in self.attributes
@@ -94,6 +103,7 @@ class Graph:
     def used(self) -> list[int]:
         """The arguments that matter at all, if only for their dtype or shape."""
         live = reachable(self.nodes, [*self.returns, *self.writes.values()])
+        live.update(self.arguments[:1] if self.packable else ())  # it gives blocks their shape
         return [a for a, node in enumerate(self.arguments) if node in live or a in self.writes]
 
 

@@ -15,7 +15,7 @@ class Level(enum.IntEnum):
 
 
 class Value(NamedTuple):
-    op: str  # a row of the table, or "argument", "constant", "convert" or "spread"
+    op: str  # a row of the table, or a kind of value in lower case, such as "convert"
     inputs: list[int]
     dtype: torch.dtype
     level: Level

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core.graph import LITERALS, Graph, Node
 from .._core.private_torch import as_number, in_forward_mode, in_func_transform
 from .._core.table import OPS
-from . import reference
+from . import packing, reference
 
 
 def _tensor(value: Any) -> Tensor:
@@ -50,8 +50,17 @@ def _evaluate_node(graph: Graph, node: Node, values: list[Any]) -> Any:
     match node.head:
         case "to":
             return other.to(getattr(torch, node.literal))
-        case "widen":
-            return other.float() if other.is_floating_point() and other.itemsize < 4 else value
+        case "unpack" if value.dtype == torch.uint8:
+            return packing.unpack(value, other.shape)
+        case "pack" if other.dtype == torch.uint8:
+            return packing.pack(value, values[node.inputs[1]], other.shape)
+        case "widen" | "unpack":
+            x = _tensor(value)
+            return x.float() if x.is_floating_point() and x.itemsize < 4 else value
+        case "view" if other.is_floating_point():
+            return other.float().view(torch.int32)
+        case "view":
+            return other.int().view(torch.float32)
         case "highest" | "lowest":
             is_float = other.is_floating_point() or other.is_complex()
             limit = torch.finfo(other.dtype).max if is_float else 0

@@ -65,6 +65,8 @@ def _miniatures(arguments: list[Any]) -> tuple[Hashable, Callable[[], list[Any]]
 def rehearse(call: Call, position: int, stand_ins: StandIns = _miniatures) -> None:
     """Raises what PyTorch would for the entry, with nothing written. Each kind runs only once."""
     arguments = call.arguments(position)
+    for a in call.graph.packable:  # the planner has checked blocks, which have no miniature
+        arguments[a] = arguments[0] if arguments[a].dtype == torch.uint8 else arguments[a]
     if all(is_rehearsable(x) for x in arguments if isinstance(x, Tensor)):
         kinds, make = stand_ins(arguments)
         if (call.text, kinds) not in _REHEARSED:

@@ -21,7 +21,7 @@ from .trace import SYMBOLIC, Slot, Traced, call_with, trace, with_scalar_maths
 
 VARIANT_TYPES = (bool, str, type(None), torch.dtype)
 
-Finish = Callable[[Graph], Graph]  # a rewrite for each trace
+Finish = Callable[[Graph, dict[str, Any]], Graph]  # a rewrite of a trace, given its variant
 
 
 class Fused(Protocol):
@@ -66,7 +66,8 @@ class _Variants:
         traced = traces.get(slots)
         if traced is None:
             traced = trace(self.function, slots, self.is_ours, self.lifts)
-            traced = traces[slots] = traced._replace(graph=self.finish(traced.graph))
+            variant = {name: value for name, value in slots if name and value is not SYMBOLIC}
+            traced = traces[slots] = traced._replace(graph=self.finish(traced.graph, variant))
         return traced
 
 
@@ -241,7 +242,7 @@ def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Fi
     return fused
 
 
-def _unchanged(graph: Graph) -> Graph:
+def _unchanged(graph: Graph, variant: dict[str, Any]) -> Graph:
     return graph
 
 

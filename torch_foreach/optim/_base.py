@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ from .._core.private_torch import (
     never_compiled,
 )
 from .._ops.api import FUNCTIONS
-from .._ops.routines.creation import empty_like
-from . import _checkpoint, _step
+from . import _checkpoint, _step, _storage
 from ._ema import EMA
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
 from ._ranks import is_distributed
@@ -57,23 +56,37 @@ class FusedOptimizer(Optimizer):
     - `ema` is an `EMA` to update with each step.
     - `rounding="stochastic"` rounds 16-bit parameters and state without bias. `seed` is
       `torch.initial_seed()` by default, and 0 in a distributed job so that replicas stay equal.
-    - `state_dtype` is the dtype of the state, such as float32 for bfloat16 parameters.
+    - `state_dtype` is the dtype of the state, such as float32 for bfloat16 parameters. With
+      "8bit" it is kept in scaled blocks, but for small tensors and the keys in `wide_state`.
+    - `master_bits=24` or `32` has a 16-bit parameter keep the bits that it would lose, in its
+      state. State then defaults to float32.
 
-    A group may set its own `rounding`, `seed` and `state_dtype`.
+    A group may set its own `rounding`, `seed`, `state_dtype` and `master_bits`.
     """
 
     rule: ClassVar[Any]
     # Keyword-only parameters of the rule that are state too: one value for each parameter.
     scalar_state: ClassVar[tuple[str, ...]] = ("step",)
+    # State that is never kept in 8 bits, such as a copy of the weights. Subclasses add to it.
+    wide_state: ClassVar[tuple[str, ...]] = ()
     accepts_sparse: ClassVar[bool] = False
-    grad_norm_group: Any = None  # for pickles that lack it
+    # For pickles that lack them:
+    grad_norm_group: Any = None
+    master_bits: int | None = None
+    _wide_state: ClassVar[tuple[str, ...]] = ()  # with that of the base classes
     _rule: ClassVar[Rule]
     _optional_state: ClassVar[tuple[str, ...]] = ()  # which an option may turn on later
 
     def __init_subclass__(cls) -> None:
+        cls._wide_state = (*cls._wide_state, *cls.wide_state)
         if not hasattr(cls, "rule"):
             return
         cls._rule = describe(cls.__name__, cls.rule, cls.scalar_state)
+        if unknown := set(vars(cls).get("wide_state", ())) - set(cls._rule.state):
+            raise TypeError(
+                f"foreach.{cls.__name__}: wide_state names {min(unknown)!r}, "
+                f"and the rule's state is {cls._rule.state}"
+            )
         if "state_keys" in vars(cls) and "_optional_state" not in vars(cls):
             cls._optional_state = cls._rule.state  # there is no telling which
         for key in set(vars(cls).get("scalar_state", ())) - {"step", *cls._rule.keywords}:
@@ -92,7 +105,8 @@ class FusedOptimizer(Optimizer):
         ema: EMA | None = None,
         rounding: str = "nearest",
         seed: int | None = None,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | Literal["8bit"] | None = None,
+        master_bits: int | None = None,
         grad_norm_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         label = f"foreach.{type(self).__name__}:"
@@ -104,16 +118,20 @@ class FusedOptimizer(Optimizer):
             seed = 0 if is_distributed() else torch.initial_seed()
         self.max_grad_norm, self.skip_nonfinite = plain(max_grad_norm), skip_nonfinite
         self.rounding, self.seed, self.state_dtype = rounding, plain(seed), state_dtype
-        self.grad_norm_group, self._ema = grad_norm_group, ema
+        self.master_bits, self.grad_norm_group, self._ema = plain(master_bits), grad_norm_group, ema
         check_keywords(label, vars(self))
         # In a list, because the Dynamo of torch 2.11 cannot set an optimiser's attribute.
         self._grad_norm: list[Tensor | None] = [None]
         self._start_reading()
         super().__init__(params, defaults)
         self.ema = ema
+        if master_bits is not None:
+            everything = [param for group in self.param_groups for param in group["params"]]
+            for complaint in _storage.without_master(everything):
+                warnings.warn(f"{label} {complaint}", stacklevel=3)
 
     def _start_reading(self) -> None:
-        self._readings: dict[str | None, list[Any]] = {}  # see _reading.py
+        self._readings: dict[Any, list[Any]] = {}  # see _reading.py
         methods = type(self).options, type(self).state_keys
         self._reads_plainly = all(map(is_built_in, methods))
 
@@ -141,10 +159,20 @@ class FusedOptimizer(Optimizer):
         if key in self.scalar_state:
             wide = torch.get_default_dtype() == torch.float64
             return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
-        dtype = None if param.is_complex() else self._keyword(group, "state_dtype")
-        if is_dynamo_compiling() or not native.are_plain(param):
-            return torch.zeros_like(param, dtype=dtype)
-        return empty_like([param], dtype=dtype)[0].zero_()  # ours asks for huge pages
+        dtype = self._keyword(group, "state_dtype")
+        if not isinstance(dtype, torch.dtype) and _storage.has_format(self, group):
+            dtype = torch.float32 if param.itemsize < 4 else None
+        return _storage.zeros_like(param, None if param.is_complex() else dtype)
+
+    def master_weight(self, param: Tensor) -> Tensor:
+        """The parameter with any master bits that it keeps, as a new float32 tensor."""
+        for group in self.param_groups:
+            if any(param is own for own in group["params"]):
+                return _storage.master_weight(param, _storage.low_bits(self, param, group))
+        raise ValueError(f"foreach.{type(self).__name__}: that is not one of its parameters")
+
+    def _wide_keys(self, group: Group) -> tuple[str, ...]:
+        return self._wide_state
 
     def options(self, group: Group) -> Group:
         """The rule's keyword arguments. It is asked in every step, as schedulers edit groups."""
@@ -176,6 +204,13 @@ class FusedOptimizer(Optimizer):
             check_keywords(label, own)
             self._check_group(label, param_group)
         super().add_param_group(param_group)
+        try:
+            _storage.check_group(self, label, param_group, param_group["params"])
+        except ValueError:
+            self.param_groups.pop()
+            raise
+        if _storage.has_format(self, param_group):
+            param_group[_storage.VERSION_KEY] = _storage.VERSION
         param_group.update({key: plain(x) for key, x in param_group.items() if key != "params"})
         for complaint in self._without_effect(param_group):
             warnings.warn(f"{label} {complaint}", stacklevel=2)
@@ -193,6 +228,7 @@ class FusedOptimizer(Optimizer):
             yield f"{key} has no effect, as the rule's `{key}` is state; give it another name"
         if self._keyword(group, "state_dtype") and any(x.is_complex() for x in group["params"]):
             yield "state_dtype has no effect on complex parameters"
+        yield from _storage.without_effect(self, group)
 
     def _take_step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. Returns what `closure` returns."""
@@ -206,7 +242,11 @@ class FusedOptimizer(Optimizer):
             or not (self._ema is self.max_grad_norm is self.grad_norm_group is None)
             or self.skip_nonfinite
             or self.defaults.get("differentiable")
-            or not native.step(self.state, self.param_groups, self._readings.get(self.rounding))
+            or not native.step(
+                self.state,
+                self.param_groups,
+                self._readings.get((self.rounding, self.master_bits, self.state_dtype)),
+            )
         ):
             _step.step(self)
         return loss
@@ -237,9 +277,11 @@ class FusedOptimizer(Optimizer):
             FUNCTIONS["zero_"]([param.grad for param in params])
 
     @never_compiled
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, plain: bool = False) -> dict[str, Any]:
+        """With `plain`, 8-bit state is decoded and master bits are left out, for `torch.optim`."""
         # As hooks, these two work next to PyTorch's own code, inside any hooks of the user's.
-        with self.register_state_dict_post_hook(_checkpoint.for_saving, prepend=True):  # type: ignore[arg-type]
+        hook = functools.partial(_checkpoint.for_saving, as_floats=plain)
+        with self.register_state_dict_post_hook(hook, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
     @never_compiled
@@ -254,6 +296,8 @@ class FusedOptimizer(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "ema"})
         self._start_reading()
+        for group in self.param_groups:
+            _storage.check_group(self, f"foreach.{type(self).__name__}: in the pickle,", group, ())
         if "ema" in state:
             self.ema = state["ema"]
 

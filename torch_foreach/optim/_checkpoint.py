@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from . import _storage
+from ._formats import COUNT, LOW
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
 
 if TYPE_CHECKING:
     from ._base import FusedOptimizer
 
 
-def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> None:
+def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_floats: bool) -> None:
     """Makes it whole, and such that `torch.load` takes it with `weights_only=True`."""
     state = state_dict["state"]
     for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
@@ -25,10 +27,34 @@ def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> None:
         keys = optimizer.state_keys(group)
         for param, index in zip(group["params"], saved["params"], strict=True):
             own = state.get(index, {})
-            if any(value is not None for value in own.values()):
+            if _has_stepped(own):
                 late = [key for key in keys if key in optimizer._optional_state and key not in own]
                 if late:
-                    state[index] = own | {k: optimizer.initial_state(k, param, group) for k in late}
+                    made = {key: _storage.new_state(optimizer, key, param, group) for key in late}
+                    state[index] = own | made
+            if as_floats and index in state:
+                state[index] = _as_floats(state[index], param)
+                if not state[index]:
+                    del state[index]
+        if as_floats:
+            if _storage.is_8bit(optimizer, saved):
+                saved.pop("state_dtype", None)
+            for key in filter(optimizer._is_common, ("master_bits", _storage.VERSION_KEY)):
+                saved.pop(key, None)
+        elif _storage.has_format(optimizer, group):
+            saved[_storage.VERSION_KEY] = _storage.VERSION
+
+
+def _has_stepped(state: Mapping[str, Any]) -> bool:
+    return any(value is not None for key, value in state.items() if key not in (COUNT, LOW))
+
+
+def _as_floats(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
+    return {
+        key: _storage.unpacked(x, param) if _storage.holds_blocks(x, param) else x
+        for key, x in state.items()
+        if key not in (COUNT, LOW)
+    }
 
 
 def for_loading(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -61,6 +87,10 @@ def for_loading(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> dict
             steps = [loaded.get(param, {}).get("step") for param in group["params"]]
             if steps := [int(step) for step in steps if step is not None]:
                 saved["rounding_step"] = max(steps)
+        if _storage.has_format(optimizer, saved):
+            saved[_storage.VERSION_KEY] = _storage.VERSION
+        elif optimizer._is_common(_storage.VERSION_KEY):
+            saved.pop(_storage.VERSION_KEY, None)
         loaded_groups.append(saved)
     return state_dict | {"state": loaded, "param_groups": loaded_groups}
 
@@ -71,6 +101,9 @@ def _group(optimizer: "FusedOptimizer", label: str, group: Group, saved: Group) 
     saved = optimizer.defaults | kept | {key: plain(value) for key, value in saved.items()}
     check_keywords(label, {key: saved[key] for key in saved if optimizer._is_common(key)})
     optimizer._check_group(label, saved)
+    if _storage.VERSION_KEY not in saved and _storage.is_8bit(optimizer, group):
+        saved |= {"state_dtype": "8bit"} if "state_dtype" in saved else {}  # floats are converted
+    _storage.check_group(optimizer, label, saved, group["params"])
     return saved
 
 
@@ -80,13 +113,25 @@ def _state(
     if not isinstance(saved, Mapping):
         raise ValueError(f"{label} has {saved!r} in place of a dict of state")
     state = {key: x.to(param.device) if isinstance(x, Tensor) else x for key, x in saved.items()}
-    if all(value is None for value in saved.values()):  # it has not stepped yet
+    if _storage.VERSION_KEY not in group and any(
+        key == LOW or _storage.holds_blocks(x, param) for key, x in saved.items()
+    ):
+        raise ValueError(f"{label} has compact state, but its group has no {_storage.VERSION_KEY}")
+    _load_own(optimizer, label, param, group, state)
+    if not _has_stepped(saved):
         return state
     needed = optimizer.state_keys(group)
     for key in dict.fromkeys((*needed, *optimizer._rule.state)):
         if saved.get(key) is not None:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
-                model = optimizer.initial_state(key, param, group)
+                model = _storage.model_of(optimizer, key, param, group)
+            if _storage.holds_blocks(saved[key], param):
+                saved = {**saved, key: _blocks(f"{label} has {key!r}", saved[key], param)}
+            if _storage.packs(optimizer, key, param, group, model):
+                state[key] = _as_blocks(f"{label} has {key!r}", saved[key], param)
+                continue
+            if _storage.holds_blocks(saved[key], param):
+                saved = {**saved, key: _storage.unpacked(saved[key], param)}
             convert = _scalar if key in optimizer.scalar_state else _tensor
             state[key] = convert(f"{label} has {key!r}", plain(saved[key]), model)
             # Without a `state_dtype`, float32 state of a 16-bit parameter keeps its precision.
@@ -100,6 +145,53 @@ def _state(
     if "step" in needed and not 0 <= (step := state["step"].item()) < math.inf:
         raise ValueError(f"{label} has 'step' of {step}, which is not a count")
     return state
+
+
+def _load_own(
+    optimizer: "FusedOptimizer", label: str, param: Tensor, group: Group, state: dict[str, Any]
+) -> None:
+    """The formats' own state. What is missing is made by the next step."""
+    count, low = state.pop(COUNT, None), state.pop(LOW, None)
+    if count is not None and _storage.packed_keys(optimizer, group):
+        model = _storage.new_state(optimizer, COUNT, param, group)
+        state[COUNT] = _scalar(f"{label} has {COUNT!r}", count, model)
+    if low is None:
+        return
+    if _storage.master_dtype(optimizer, param, group) is None:
+        raise ValueError(
+            f"{label} has master bits, which would be lost, as they need a 16-bit parameter and "
+            "master_bits; to drop them, save it with state_dict(plain=True)"
+        )
+    if getattr(low, "dtype", None) not in (torch.int8, torch.int16):
+        raise ValueError(f"{label} has {LOW!r} that is not a tensor of int8 or int16")
+    low = _tensor(f"{label} has {LOW!r}", low, _like(param, low.dtype, param.shape))
+    # How many of the finer units make one of the coarser.
+    wanted, ratio = _storage.low_dtype(optimizer, group), 256 >> (param.dtype == torch.float16)
+    if low.dtype != wanted:
+        widens = wanted == torch.int16
+        low = low.to(wanted) * ratio if widens else (low / ratio).round_().clamp_(-128, 127)
+    state[LOW] = low.to(wanted)
+
+
+def _like(param: Tensor, dtype: torch.dtype, shape: Any) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=param.device).expand(shape)
+
+
+def _blocks(label: str, saved: Tensor, param: Tensor) -> Tensor:
+    if saved.shape != (shape := _storage.blocks_shape(param.shape)):
+        raise ValueError(
+            f"{label} in blocks of shape {tuple(saved.shape)}, not {shape}; for a model that is "
+            "divided in another way, save it with state_dict(plain=True)"
+        )
+    return _tensor(label, saved, _like(param, torch.uint8, shape)).contiguous()
+
+
+def _as_blocks(label: str, saved: Any, param: Tensor) -> Tensor:
+    if _storage.holds_blocks(saved, param):
+        return saved
+    is_float = isinstance(saved, Tensor) and saved.is_floating_point()
+    model = _like(param, saved.dtype if is_float else torch.float32, param.shape)
+    return _storage.packed(_tensor(label, saved, model), param)
 
 
 def _scalar(label: str, saved: Any, model: Tensor) -> Tensor:

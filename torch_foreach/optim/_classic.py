@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._tracing.fuse import fuse
+from . import _storage
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, decayed, is_off, rounding_once
 from ._options import Group, checked
@@ -87,6 +88,7 @@ class ASGD(BuiltIn):
 
     rule = asgd
     scalar_state = ("step", "eta", "mu")
+    wide_state = ("ax",)
 
     def __init__(
         self,
@@ -158,8 +160,9 @@ class Adagrad(BuiltIn):
         # The state is made now, as in PyTorch, so that it can be shared before a step.
         for group in self.param_groups:
             for param in group["params"]:
-                keys = self.state_keys(group)
-                self.state[param] = {key: self.initial_state(key, param, group) for key in keys}
+                mastered = _storage.master_dtype(self, param, group) is not None
+                keys = (*self.state_keys(group), *_storage.own_keys(self, group, mastered))
+                self.state[param] = {k: _storage.new_state(self, k, param, group) for k in keys}
 
     def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
         state = super().initial_state(key, param, group)
@@ -167,7 +170,8 @@ class Adagrad(BuiltIn):
 
     def share_memory(self) -> None:
         for state in self.state.values():
-            state["sum"].share_memory_()
+            for key in state.keys() - {"step"}:
+                state[key].share_memory_()
 
 
 def _filled(state: Tensor, value: float) -> Tensor:
@@ -272,6 +276,11 @@ class RMSprop(BuiltIn):
         momentum = () if is_off(group["momentum"]) else ("momentum_buffer",)
         return ("step", "square_avg", *momentum, *(("grad_avg",) if group["centered"] else ()))
 
+    def _wide_keys(self, group: Group) -> tuple[str, ...]:
+        # The variance is the difference of these two, which rounding could make negative.
+        centered = ("square_avg", "grad_avg") if group["centered"] else ()
+        return (*super()._wide_keys(group), *centered)
+
 
 @fuse
 def rprop(
@@ -300,6 +309,7 @@ class Rprop(BuiltIn):
     """`torch.optim.Rprop`: steps by the gradient's sign, further while that sign holds."""
 
     rule = rprop
+    wide_state = ("step_size",)  # it never forgets an error
 
     def __init__(
         self,

@@ -8,11 +8,15 @@ from torch import Tensor
 
 Group = dict[str, Any]
 
-GROUP_KEYWORDS = ("rounding", "state_dtype", "seed")  # which a group may set for itself
+GROUP_KEYWORDS = ("rounding", "state_dtype", "seed", "master_bits")  # which a group may set too
 OPTIMIZER_KEYWORDS = ("max_grad_norm", "skip_nonfinite", "ema", "grad_norm_group")
 _VALID: dict[str, tuple[str, Any]] = {
     "rounding": ("be 'nearest' or 'stochastic'", lambda x: x in ("nearest", "stochastic")),
-    "state_dtype": ("be a float dtype", lambda x: x is None or getattr(x, "is_floating_point", 0)),
+    "state_dtype": (
+        "be a float dtype or '8bit'",
+        lambda x: x.is_floating_point if isinstance(x, torch.dtype) else x in (None, "8bit"),
+    ),
+    "master_bits": ("be None, 24 or 32", lambda x: x is None or (type(x) is int and x in (24, 32))),
     "seed": ("be an int", lambda x: x is None or isinstance(x, int)),
     "rounding_seed": ("be an int", lambda x: isinstance(x, int) and 0 <= x < 2**62),
     "rounding_step": ("be a count", lambda x: isinstance(x, int) and x >= 0),

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from .._core.native import native
 from .._core.private_torch import never_compiled
+from ._formats import LOW, LOW_DTYPES, MASTER_BITS, MASTER_DTYPE, MASTERED
 from ._options import Group
 from ._update import Rule
 
 ENTRIES = "rounding.entry"  # an option that gets each entry's place among all the parameters
 STATE_KEYS = "state.keys"  # an option that names the state to pass
 _ABSENT, _UNUSUAL = native.option_kind(), native.option_kind(object())
+_IDENTICAL = -1  # no value has this kind, so only the very same one fits
 
 
 class Reading(NamedTuple):
@@ -27,6 +29,8 @@ class Reading(NamedTuple):
     lists: list[int | None]  # the column for each
     keywords: list[tuple[str, int, Any, int | None]]  # each with one of the sources below
     graph: object | None  # if the engine can run the step by itself
+    low_size: int = 0  # of an element of the last state, if that is master bits
+    narrow: tuple["Reading", ...] = ()  # for the parameters of each dtype that keeps master bits
 
 
 _CONSTANT, _COLUMN, _OPTION, _ENTRIES = range(4)  # a value; its place; a key and any index in it
@@ -82,12 +86,32 @@ def learn(rule: Rule, group: Group, read: Callable[[Group], Group]) -> Reading |
     watched = _Watched(group)
     options = dict(read(watched))
     keys = options.pop(STATE_KEYS).split()
-    conditions = [
-        (key, native.option_kind(group[key]), group[key]) if key in group else (key, _ABSENT, ...)
-        for key in watched.asked
-    ]
+    conditions = [_condition(group, key) for key in watched.asked]
+    if any(kind == _UNUSUAL for _, kind, _ in conditions):
+        return None
+    bits = options.pop(MASTER_BITS, None)
+    reading = _reading(rule, conditions, keys, options, watched)
+    if reading is None or bits is None:
+        return reading
+    narrow: list[Any] = []
+    for dtype in MASTERED:
+        variant = options | {MASTER_BITS: bits, MASTER_DTYPE: dtype}
+        own: Any = _reading(rule, conditions, [*keys, LOW], variant, watched)
+        narrow.append(own._replace(low_size=LOW_DTYPES[int(bits)].itemsize))
+    return reading._replace(narrow=tuple(narrow))
+
+
+def _condition(group: Group, key: str) -> tuple[str, int, Any]:
+    if key not in group:
+        return key, _ABSENT, ...
+    return key, _IDENTICAL if key == "master_bits" else native.option_kind(group[key]), group[key]
+
+
+def _reading(
+    rule: Rule, conditions: Any, keys: list[str], options: Group, watched: _Watched
+) -> Reading | None:
     columns = {key: at for at, key in enumerate(keys, 2)}
-    lists = [0, 1, None, *(columns.pop(key, None) for key in rule.tensors)]
+    lists = [0, 1, None, *(columns.pop(key, None) for key in (LOW, *rule.tensors))]
     keywords: list[Any] = [(key, _COLUMN, at, None) for key, at in columns.items()]
     for key in [key for key in options if key not in columns]:
         if key == ENTRIES:
@@ -96,8 +120,7 @@ def learn(rule: Rule, group: Group, read: Callable[[Group], Group]) -> Reading |
             keywords.append((key, _OPTION, *watched.places[id(options[key])]))
         else:
             keywords.append((key, _CONSTANT, options[key], None))
-    has_sequence = any(isinstance(value, (tuple, list)) for _, _, value, _ in keywords)
-    if has_sequence or any(kind == _UNUSUAL for _, kind, _ in conditions):
+    if any(isinstance(value, (tuple, list)) for _, _, value, _ in keywords):
         return None
     graph, update = None, cast(Any, rule.update)
     if rule.is_built_in and ENTRIES not in options:

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.api import FUNCTIONS
+from .._tracing.fuse import kernel
+from . import _storage
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, decayed, rounding_once
+from ._formats import formatted
 from ._options import Group, checked
 
 
@@ -132,6 +134,13 @@ def schedule_free(
     z -= lr * update
 
 
+def _shift(param: Any, master_low: Any, z: Any, *, weight: Any, **_: Any) -> None:
+    param.lerp_(z, weight)
+
+
+_SHIFT = kernel(_shift, formatted)
+
+
 class AdamWScheduleFree(BuiltIn):
     """AdamW that averages its iterates, and so needs no schedule (Defazio et al., 2024).
 
@@ -142,6 +151,7 @@ class AdamWScheduleFree(BuiltIn):
 
     rule = schedule_free
     scalar_state = ("step", "weight_sum", "lr_max")
+    wide_state = ("z",)
 
     def __init__(
         self,
@@ -183,9 +193,13 @@ class AdamWScheduleFree(BuiltIn):
                 continue
             beta1 = group["betas"][0]
             params = [param for param in group["params"] if "z" in self.state.get(param, ())]
+            weight = 1 - beta1 if mode else 1 - 1 / beta1
             with torch.no_grad():
-                z = [self.state[param]["z"] for param in params]
-                FUNCTIONS["lerp_"](params, z, 1 - beta1 if mode else 1 - 1 / beta1)
+                for param in params:
+                    low = _storage.low_bits(self, param, group)
+                    lows = None if low is None else [low]
+                    variant = {} if low is None else _storage.master_variant(param, low)
+                    _SHIFT([param], lows, [self.state[param]["z"]], weight=weight, **variant)
             group["train_mode"] = mode
 
     def eval(self) -> None:

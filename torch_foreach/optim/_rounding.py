@@ -6,9 +6,24 @@ import itertools
 from .._core.graph import Graph, Node
 from .._core.rewrite import Rewrite
 from .._core.table import OPS
+from .._tracing.symbol import Symbol
 
 GOLDEN = 0x9E3779B97F4A7C15  # spreads small integers over all the bits of a key
 _NARROW = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+
+
+def _key(new: Rewrite, n: int) -> int:
+    """For the n-th rounding. No other rounding, entry or step has the same."""
+    key, count, entry = (new.graph.names.index(f"rounding.{x}") for x in ("key", "count", "entry"))
+    key = new.add("add", new.add("add", key, count, new.number(2**36)), entry, new.number(64))
+    return new.add("add", key, new.number((n % 64 + n // 64 * GOLDEN) % 2**62), new.number(1))
+
+
+def noise_for(new: Rewrite, x: Symbol) -> Symbol | None:
+    """For one more rounding in a graph that `stochastic` has been through."""
+    if "rounding.key" not in new.graph.names:
+        return None
+    return Symbol(new, new.add("noise", _key(new, -1), x.node))
 
 
 def stochastic(graph: Graph) -> Graph:
@@ -16,16 +31,12 @@ def stochastic(graph: Graph) -> Graph:
     if "rounding.key" not in graph.names:
         return graph
     new, roundings = Rewrite(graph), itertools.count()
-    key, count, entry = (graph.names.index(f"rounding.{n}") for n in ("key", "count", "entry"))
-    key = new.add("add", new.add("add", key, count, new.number(2**36)), entry, new.number(64))
 
     @functools.cache  # so a value that is both stored and read back is rounded once
     def rounded(value: int, like: int) -> int:
         if new.nodes[like].head == "dither":
             return rounded(value, new.nodes[like].inputs[-1])
-        n = next(roundings)  # each has a key that no other rounding, entry or step has
-        own = new.add("add", key, new.number((n % 64 + n // 64 * GOLDEN) % 2**62), new.number(1))
-        return new.add("dither", value, own, like)
+        return new.add("dither", value, _key(new, next(roundings)), like)
 
     def wide(node: int) -> int:
         """The kernels compute in float32 anyway, but PyTorch's own ops would round to nearest."""

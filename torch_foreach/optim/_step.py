@@ -9,6 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from .._core.native import native
 from .._core.private_torch import set_grad_enabled, version_of
 from .._ops.api import FUNCTIONS
+from . import _storage
+from ._formats import COUNT, LOW, MASTER_BITS, MASTER_DTYPE, MASTERED, PACKED_KEYS
 from ._options import Group, plain
 from ._ranks import norm_over
 from ._reading import ENTRIES, STATE_KEYS, learn
@@ -17,7 +19,8 @@ from ._rounding import GOLDEN
 if TYPE_CHECKING:
     from ._base import FusedOptimizer
 
-# The lists and scalars for one call of `Rule.update`. Its first lists are `param`, `grad`, `ema`.
+# The lists and scalars for one call of `Rule.update`. Its first lists are `param`, `grad`, `ema`
+# and the master bits.
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
 Added = list[tuple[Tensor, str, int | None]]  # state that a step made, and its parameter's version
 
@@ -102,6 +105,8 @@ def _options(optimizer: "FusedOptimizer", group: Group) -> Group:
     if optimizer._keyword(group, "rounding") == "stochastic":
         options["rounding.key"] = _seed_for(optimizer, group)
         options["rounding.count"] = group.get("rounding_step", 0)
+    if packed := _storage.packed_keys(optimizer, group):
+        options[PACKED_KEYS] = " ".join(packed)
     return options
 
 
@@ -112,16 +117,20 @@ def _flattened(optimizer: "FusedOptimizer", group: Group) -> Group:
         options.setdefault("first", 0)
     if "rounding.key" in options:
         options[ENTRIES] = None
-    return options | {STATE_KEYS: " ".join(optimizer.state_keys(group))}
+    if (bits := optimizer._keyword(group, "master_bits")) is not None:
+        options[MASTER_BITS] = f"{bits:d}"
+    keys = (*optimizer.state_keys(group), *_storage.own_keys(optimizer, group, mastered=False))
+    return options | {STATE_KEYS: " ".join(keys)}
 
 
 def _collect(optimizer: "FusedOptimizer") -> list[Batch] | None:
     """One native call for all groups, which joins those that run the same graph. None for rare
     cases: new or old-style state, complex or sparse tensors, a list as an option."""
-    groups, readings = (
+    groups, kind = (
         optimizer.param_groups,
-        optimizer._readings.setdefault(optimizer.rounding, []),
+        (optimizer.rounding, optimizer.master_bits, optimizer.state_dtype),
     )
+    readings = optimizer._readings.setdefault(kind, [])
     while optimizer._reads_plainly:
         found = native.collect(optimizer.state, groups, readings)
         if not isinstance(found, dict):
@@ -150,22 +159,43 @@ def _collect(optimizer: "FusedOptimizer") -> list[Batch] | None:
 
 
 def _collect_slowly(optimizer: "FusedOptimizer", added: Added) -> list[Batch]:
-    batches, rule, offset = [], optimizer._rule, 0
+    batches, offset = [], 0
     for group in optimizer.param_groups:
-        keys, options = optimizer.state_keys(group), _options(optimizer, group)
-        entries = [at for at, param in enumerate(group["params"]) if param.grad is not None]
-        rows = [_row(optimizer, group, at, keys, added) for at in entries]
-        if rows:
-            first, params, grads, *columns = [[row[k] for row in rows] for k in range(len(rows[0]))]
-            state = dict(zip(keys, columns, strict=True))
-            lists = (params, grads, None, *[state.pop(key, None) for key in rule.tensors])
-            if "first" in rule.keywords and "first" not in options:
-                options["first"] = first
-            if "rounding.key" in options:
-                options[ENTRIES] = [offset + at for at in entries]
-            batches.append((lists, options | state))
+        options = _options(optimizer, group)
+        parts: dict[torch.dtype | None, list[int]] = {dtype: [] for dtype in (*MASTERED, None)}
+        for at, param in enumerate(group["params"]):
+            if param.grad is not None:
+                parts[_storage.master_dtype(optimizer, param, group)].append(at)
+        for dtype, entries in parts.items():
+            if entries:
+                lists, own = _batch(optimizer, group, entries, dtype, dict(options), added)
+                if "rounding.key" in options:
+                    own[ENTRIES] = [offset + at for at in entries]
+                batches.append((lists, own))
         offset += len(group["params"])
     return batches
+
+
+def _batch(
+    optimizer: "FusedOptimizer",
+    group: Group,
+    entries: list[int],
+    master_dtype: torch.dtype | None,
+    options: Group,
+    added: Added,
+) -> Batch:
+    rule, mastered = optimizer._rule, master_dtype is not None
+    keys = (*optimizer.state_keys(group), *_storage.own_keys(optimizer, group, mastered))
+    rows = [_row(optimizer, group, at, keys, added) for at in entries]
+    first, params, grads, *columns = [[row[k] for row in rows] for k in range(len(rows[0]))]
+    state = dict(zip(keys, columns, strict=True))
+    lists = (params, grads, None, *[state.pop(key, None) for key in (LOW, *rule.tensors)])
+    if "first" in rule.keywords and "first" not in options:
+        options["first"] = first
+    if mastered:
+        options[MASTER_BITS] = str(optimizer._keyword(group, "master_bits"))
+        options[MASTER_DTYPE] = master_dtype
+    return lists, options | state
 
 
 def _row(
@@ -182,20 +212,26 @@ def _row(
             )
         grad = grad.to_dense()
     state = optimizer.state[param] if keys else {}
-    missing = [key for key in keys if state.get(key) is None]
+    ruled = [key for key in keys if key not in (COUNT, LOW)]
+    missing = [key for key in ruled if state.get(key) is None]
     lost = [key for key in missing if key not in optimizer._optional_state]
-    if lost and len(missing) < len(keys):
+    if lost and len(missing) < len(ruled):
         raise RuntimeError(
             f"foreach.{name}: the state of params[{index}] lacks {lost[0]!r}; "
             "to start it afresh, clear all of it"
         )
     for key in keys:
-        if key in missing:
+        if state.get(key) is None:
             entry = param, key, version_of(param)
-            state[key] = optimizer.initial_state(key, param, group)
+            state[key] = _storage.new_state(optimizer, key, param, group)
             added.append(entry)
         elif not isinstance(state[key], Tensor):
             state[key] = optimizer.initial_state(key, param, group).fill_(state[key])
+    if LOW in keys and state[LOW].dtype != _storage.low_dtype(optimizer, group):
+        raise RuntimeError(
+            f"foreach.{name}: master_bits has changed since params[{index}] got its state; "
+            "to convert it, call load_state_dict(state_dict())"
+        )
     tensors = [param, grad.resolve_conj(), *[state[key] for key in keys]]
     return [1 if missing else 0, *[torch.view_as_real(x) if x.is_complex() else x for x in tensors]]
 

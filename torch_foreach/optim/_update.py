@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._core.graph import Graph
 from .._ops.clip import clip_factor
 from .._tracing.fuse import Fused, kernel
 from .._tracing.symbol import FuseError
 from ._ema import moved_towards
+from ._formats import COUNT, LOW, PACKED_KEYS, formatted
 from ._rounding import stochastic
 
 
@@ -59,13 +61,22 @@ def _check_saved(name: str, rule: Any, tensors: dict[str, Any], scalars: dict[st
         warnings.warn(complaint, stacklevel=1)
 
 
+def _finish(graph: Graph, variant: dict[str, Any]) -> Graph:
+    return formatted(stochastic(graph), variant)
+
+
 def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
     parameters = list(inspect.signature(rule).parameters.values())
     positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
     keywords = tuple(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
     scalars = tuple(key for key in scalar_state if key in keywords)
 
-    def update(param: Any, grad: Any, average: Any, /, *state: Any, **options: Any) -> None:
+    def update(
+        param: Any, grad: Any, average: Any, low: Any, /, *state: Any, **options: Any
+    ) -> None:
+        if PACKED_KEYS in options:
+            count = options.pop(COUNT)
+            count.add_(1)
         # The base class's own scalars have a dot in their names, so that no rule's can clash.
         own = {key: options.pop(key) for key in list(options) if "." in key}
         factor = clip_factor(own["clip.norm"], own["clip.bound"]) if "clip.norm" in own else 1
@@ -89,13 +100,13 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
     update.__name__ = name
     # With names for the state lists, errors can use them.
     own = list(inspect.signature(update).parameters.values())
-    names = ["param", "grad", "ema", *positional[2:]]
+    names = ["param", "grad", "ema", LOW, *positional[2:]]
     names = [key + "_" * (key in (*names[at + 1 :], *keywords)) for at, key in enumerate(names)]
     named = [own[0].replace(name=key) for key in names]
     update.__signature__ = inspect.Signature([*named, own[-1].replace(name="_")])  # type: ignore[attr-defined]
     betas = tuple((key, int(key[4:]) - 1) for key in keywords if re.fullmatch("beta[1-9]", key))
     return Rule(
-        kernel(update, stochastic, None if is_built_in(rule) else rule),
+        kernel(update, _finish, None if is_built_in(rule) else rule),
         tuple(positional[2:]),
         keywords,
         (*scalars, *positional[2:]),

@@ -6,6 +6,7 @@ extern "C" [[gnu::visibility("default")]] void foreach_fill(foreach::KernelLibra
   foreach::kernels::add_reducers(*library);
   foreach::kernels::add_conversions(*library);
   foreach::kernels::add_noise(*library);
+  foreach::kernels::add_packing(*library);
   foreach::kernels::add_movers(*library);
   foreach::kernels::add_lines(*library);
 }

@@ -14,6 +14,7 @@ void add_elementwise(KernelLibrary& library);
 void add_reducers(KernelLibrary& library);
 void add_conversions(KernelLibrary& library);
 void add_noise(KernelLibrary& library);
+void add_packing(KernelLibrary& library);
 void add_movers(KernelLibrary& library);
 void add_lines(KernelLibrary& library);
 

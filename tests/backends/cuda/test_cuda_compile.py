@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from format_support import FORMATS
 from support import each
 
 import torch_foreach as fe
@@ -99,3 +100,16 @@ def test_every_optimiser_compiles(name, device, monkeypatch):
     for sweep in passes:
         written = source.write(sweep, (REDUCTIONS["norm", 2],) * len(sweep.reductions))
         assert wide_accesses(ptx_of(written)) == [len(written.reads), len(sweep.sinks)]
+
+
+@pytest.mark.parametrize("device", ["chain"], indirect=True)
+@each("form", FORMATS)
+def test_every_format_compiles(form, device, monkeypatch):
+    from torch_foreach._backends.cuda import chain
+
+    passes, run = [], chain.run
+    monkeypatch.setattr(chain, "run", lambda *given: passes.append(given[0]) or run(*given))
+    dtype, common = FORMATS[form]
+    param, param.grad = device.put([torch.ones(4096, dtype=dtype)] * 2)
+    fe.optim.AdamW([param], **common).step()
+    assert ".target sm_90" in ptx_of(source.write(passes[-1], ()))

@@ -3,7 +3,7 @@
 execute    runs a batch, pass by pass
 scalars    computes the values that have one number for each entry
 chain      runs a pass as a chain of the PyTorch ops in list_ops
-launch     or as one Triton kernel, which source writes from expressions and functions
+launch     or as one Triton kernel, which source writes from expressions, functions and packing
 """
 
 import functools
@@ -17,7 +17,7 @@ from ..backend import Batch, Job, Layout
 
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}  # which leaves out fake tensors too
 _BARELY_SUPPORTED = {torch.uint16, torch.uint32}  # by PyTorch's ops
-_BORROWING_SHAPES = ("like", "noise", "out")  # from a tensor that the value is not computed from
+_BORROWING_SHAPES = ("like", "noise", "out", "unpack")  # from a tensor that is not read for it
 
 generates_kernels = False
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._core.program import Pass, Value
 from ..._core.table import OPS
-from ..._eager import reference
+from ..._eager import packing, reference
 from ..backend import Layout
 from . import list_ops
 from .scalars import Scalars, as_numbers
@@ -105,6 +105,13 @@ class _Chain:
         if op == "spread":
             pairs = zip(self.leads, self.each(inputs[0]), strict=True)
             return [torch.empty_like(x, dtype=value.dtype).fill_(number) for x, number in pairs]
+        if op == "view":  # a copy, as the next link may work in place
+            return [x.view(value.dtype).clone() for x in inputs[0]]
+        if op == "unpack":
+            return [packing.unpack(x, y.shape) for x, y in zip(inputs[0], self.leads, strict=True)]
+        if op == "pack":
+            rows = zip(inputs[0], self.each(inputs[1]), self.targets[value.literal], strict=True)
+            return [packing.pack(x, step, target.shape) for x, step, target in rows]
         if OPS[op].draws:
             likes = self.leads if op == "noise" else torch.empty(0, dtype=value.dtype)
             rows = zip(*map(self.each, (*inputs, likes)), strict=True)

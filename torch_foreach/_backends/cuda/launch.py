@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._core.program import Pass, Value
-from . import functions, source
+from . import functions, packing, source
 from .expressions import REDUCTIONS
 from .scalars import Scalars, as_numbers, upload
 
@@ -75,7 +75,7 @@ def load(text: str) -> Any:
     """The kernel for this source. Triton reads a function's source back, through `linecache`."""
     name = f"<torch_foreach kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-    namespace = dict(vars(functions))
+    namespace = vars(functions) | vars(packing)
     exec(compile(text, name, "exec"), namespace)
     return namespace["foreach_pass"]
 

@@ -78,12 +78,13 @@ def write(sweep: Pass, folds: tuple[Fold, ...]) -> Source | None:
         lines.append(f"v{index} = tl.full([{BLOCK}], {value}, {_TYPES[dtype]})")
 
     loads = [index for index in sweep.elements if values[index].op == "argument"]
+    blocks = [values[index].inputs[0] for index in sweep.elements if values[index].op == "unpack"]
     for column, index in enumerate(loads, HEADER):
-        dtype_name = _TYPES[values[index].dtype]
-        lines.append(f"v{index} = read(row + {column}, start, live, {dtype_name}, whole)")
+        read = f"read(row + {column}, start, live, {_TYPES[values[index].dtype]}, whole)"
+        lines.append(f"v{index} = {f'row + {column}' if index in blocks else read}")
 
     for index in sweep.elements:
-        if index not in loads:
+        if index not in loads and values[index].op != "pack":
             if (expression := _expression(values[index], values)) is None:
                 return None
             lines.append(f"v{index} = {expression}")
@@ -94,7 +95,11 @@ def write(sweep: Pass, folds: tuple[Fold, ...]) -> Source | None:
         lines.append(f"tl.store(partials + tl.num_programs(0).to(tl.int64) * {row}, {joined})")
 
     for column, sink in enumerate(sweep.sinks, HEADER + len(loads)):
-        lines.append(f"write(row + {column}, start, live, v{sink.value}, whole)")
+        if values[sink.value].op == "pack":
+            x, step = values[sink.value].inputs
+            lines.append(f"pack(row + {column}, start, live, v{x}, v{step})")
+        else:
+            lines.append(f"write(row + {column}, start, live, v{sink.value}, whole)")
 
     text = _TEMPLATE.format(
         body="\n    ".join(lines),
@@ -115,6 +120,10 @@ def _expression(value: Value, values: list[Value]) -> str | None:
             return _convert(inputs[0], dtype, value.dtype)
         case "spread":
             return inputs[0]
+        case "view":
+            return f"{inputs[0]}.to({_TYPES[value.dtype]}, bitcast=True)"
+        case "unpack":
+            return f"unpack({inputs[0]}, start, live)"
         case "dither":
             info = torch.finfo(value.dtype)
             grid = (info.eps, info.eps * info.smallest_normal)

@@ -8,12 +8,13 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from ..._core.call import LIST, Call
 from ..._core.graph import Graph
-from .private_torch import layout_of, replicated
+from .private_torch import layout_of, placing_of, replicated
 from .sharding import everywhere, is_partial, is_whole
 
 Row = dict[int, Tensor]  # an entry's tensors, by argument
@@ -42,11 +43,16 @@ def _all_match(call: Call) -> bool:
     """The usual case, without a line of Python for each entry."""
     if not call.lists(scalars=False):
         return False
-    first, *others = (call.values[a] for a in call.lists(scalars=False))
+    packable = call.graph.packable
+    first, *others = (call.values[a] for a in call.lists(scalars=False) if a not in packable)
     scalars = {kind for a in call.lists(scalars=True) for kind in set(map(type, call.values[a]))}
     try:
         layouts = list(map(layout_of, first))
         if any(list(map(layout_of, other)) != layouts for other in others):
+            return False
+        if any(
+            list(map(placing_of, call.values[a])) != [*map(placing_of, first)] for a in packable
+        ):
             return False
     except AttributeError:
         return False
@@ -55,17 +61,24 @@ def _all_match(call: Call) -> bool:
     return scalars <= {Tensor} and not any(p.is_partial() for each in placements for p in each)
 
 
+def _holds_blocks(graph: Graph, row: Row, argument: int) -> bool:
+    """Then its shape is its own, and the engine checks each shard's size."""
+    return argument in graph.packable and row[argument].dtype == torch.uint8
+
+
 def _lead(graph: Graph, row: Row) -> DTensor | None:
     """The DTensor that the others must follow: a destination if there is one. None if they could
     not, as they broadcast, are on another mesh, or are ordinary tensors."""
-    spread = [x for a in (*graph.writes, *row) if isinstance(x := row[a], DTensor)]
+    order = sorted((*graph.writes, *row), key=lambda a: _holds_blocks(graph, row, a))
+    spread = [x for a in order if isinstance(x := row[a], DTensor)]
     lead = next((x for x in spread if x.dim()), spread[0])
     for a, x in row.items():
         if graph.role(a) == "scalar":
             continue
         if isinstance(x, DTensor) and x.device_mesh != lead.device_mesh:
             return None
-        if x.dim() and (not isinstance(x, DTensor) or x.shape != lead.shape):
+        fits = x.shape == lead.shape or _holds_blocks(graph, row, a)
+        if x.dim() and not (isinstance(x, DTensor) and fits):
             return None
         # A reduction of such a tensor alone would count it once for each shard.
         if x.dim() < lead.dim() and graph.reduces:
@@ -74,7 +87,7 @@ def _lead(graph: Graph, row: Row) -> DTensor | None:
 
 
 def _follows(x: Tensor, lead: DTensor) -> bool:
-    return layout_of(x) == layout_of(lead) if x.dim() else is_whole(x)
+    return layout_of(x)[1:] == layout_of(lead)[1:] if x.dim() else is_whole(x)
 
 
 def _matched_lead(graph: Graph, row: Row) -> Tensor | None:

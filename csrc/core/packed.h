@@ -1,0 +1,18 @@
+// Note [Packed state]
+// A uint8 tensor can stand for floats, in blocks of 32 that follow the row-major order of the
+// elements. A block is a 4-byte header and then a code for each element; docs/formats.md has the
+// layout. The last block is whole too, so kernels always work on such a tensor in place.
+#pragma once
+
+#include "core/kernel.h"
+
+namespace foreach {
+
+inline constexpr int64_t kHeaderBytes = 4, kPackedBytes = kHeaderBytes + kBlock;
+static_assert(kBlock == 32, "checkpoints depend on it");
+
+constexpr int64_t packed_size(int64_t elements) {
+  return (elements + kBlock - 1) / kBlock * kPackedBytes;
+}
+
+}  // namespace foreach

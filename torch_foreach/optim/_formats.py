@@ -1,0 +1,100 @@
+"""Storage formats, as a rewrite of a step's graph: a decode before the rule, and an encode after.
+
+The rule is left with the graph that it has for float32 tensors, and so gives the same bits.
+docs/formats.md has the layouts.
+"""
+
+from typing import Any
+
+import torch
+
+from .._core.graph import Graph
+from .._core.rewrite import Rewrite
+from .._tracing.symbol import Symbol
+from ._rounding import noise_for
+
+# Keys of a parameter's state, and arguments of the graph.
+LOW = "master_low"  # the bits that a 16-bit parameter lacks
+COUNT = "pack_step"  # which moves the thresholds at which 8-bit codes round
+# Options that select a variant.
+MASTER_BITS, MASTER_DTYPE, PACKED_KEYS = "master.bits", "master.dtype", "packed.keys"
+
+MASTERED = (torch.bfloat16, torch.float16)  # in the order that csrc/python/collect.cpp has
+LOW_DTYPES = {24: torch.int8, 32: torch.int16}
+
+
+class _BFloat16:
+    """The top half of a float32. A signed correction counts places in the bottom half."""
+
+    def __init__(self, bits: int) -> None:
+        self.dropped = 32 - bits
+
+    def join(self, high: Any, low: Any) -> Any:
+        places = low.int() << self.dropped if self.dropped else low.int()
+        joined = _view(_view(high) + places)
+        # An old correction may lead past a zero or an infinity that the user has since written.
+        return torch.where(joined.isnan(), high, joined)
+
+    def split(self, x: Any, noise: Any) -> tuple[Any, Any]:
+        bits = _view(x)
+        if self.dropped:
+            bits = bits + (127 + (bits >> 8 & 1) if noise is None else (noise * 256).int())
+        # A tie goes away from zero, as a correction of +0.5 would not fit.
+        high = torch.where(x.isnan(), x, _view((bits + 0x8000) & -0x10000))
+        return high, bits >> self.dropped if self.dropped else bits  # which wraps, once stored
+
+
+class _Float16:
+    """It has subnormals where float32 has none, so its correction counts parts of its own gap."""
+
+    def __init__(self, bits: int) -> None:
+        self.parts = 2**15 if bits == 32 else 2**8
+
+    def _unit(self, x: Any) -> Any:
+        return x.emit("spacing", x, 2**-10 / self.parts, 2**-24 / self.parts)
+
+    def join(self, high: Any, low: Any) -> Any:
+        return high + low * self._unit(high)
+
+    def _correction(self, x: Any, high: Any) -> Any:
+        return ((x - high) / self._unit(high)).nan_to_num(0, 0, 0)
+
+    def split(self, x: Any, noise: Any) -> tuple[Any, Any]:
+        high = x.half().float()
+        if self.parts == 2**8:
+            low = self._correction(x, high)
+            x = self.join(high, low.round() if noise is None else (low + noise).floor())
+            # A tie goes up, as a correction of +0.5 would not fit.
+            high = (x + self._unit(high) / 2).half().float()
+        return high, self._correction(x, high).round()
+
+
+def _view(x: Symbol) -> Any:
+    return x.emit("view", x)
+
+
+def formatted(graph: Graph, variant: dict[str, Any]) -> Graph:
+    """The first argument is the parameter."""
+    packed = [graph.names.index(key) for key in variant.get(PACKED_KEYS, "").split()]
+    if not packed and MASTER_DTYPE not in variant:
+        return graph
+    new = Rewrite(graph)
+    given = [Symbol(new, argument) for argument in range(len(graph.arguments))]
+    decoded = {a: given[a].emit("unpack", given[a], given[0]) for a in packed}
+    if MASTER_DTYPE in variant:
+        kind = _BFloat16 if variant[MASTER_DTYPE] is torch.bfloat16 else _Float16
+        master, low = kind(int(variant[MASTER_BITS])), graph.names.index(LOW)
+        decoded[0] = master.join(given[0].float(), given[low])
+        if graph.names[1].startswith("grad"):
+            decoded[1] = given[1].emit("widen", given[1])
+    new.moved |= {graph.arguments[a]: symbol.node for a, symbol in decoded.items()}
+    writes = {a: Symbol(new, value) for value, a in new.copy().writes}
+
+    for a in writes.keys() & packed:
+        count = given[graph.names.index(COUNT)]
+        writes[a] = given[a].emit("pack", writes[a], count, given[a])
+    if MASTER_DTYPE in variant and 0 in writes:
+        # As a float32 parameter would hold it, whatever the rule computed in.
+        exact = decoded[0].like(writes[0])
+        writes[0], writes[low] = master.split(exact, noise_for(new, exact))
+    return new.result(writes=[(symbol.node, a) for a, symbol in writes.items()])
