@@ -1,6 +1,5 @@
 """Parameters and runs that the tests of storage formats share."""
 
-import math
 import struct
 
 import torch
@@ -75,21 +74,17 @@ def distance(found, expected, start=0):
 def decoded(blocks):
     """The layout in docs/formats.md, in Python's own arithmetic."""
 
-    def as_float(bits):
-        return struct.unpack("<f", struct.pack("<I", bits))[0]
-
-    def logarithm(x):
-        fraction, exponent = math.frexp(x)
-        return exponent + 2 * fraction - 2
+    def bits(x):
+        return struct.unpack("<I", struct.pack("<f", x))[0]
 
     values = []
     for header, *codes in struct.iter_unpack("<I32b", bytes(blocks.flatten().tolist())):
         shift, scale = header % 32, header - header % 32
         for code in codes:
-            if shift >= 8:
-                values.append(0 if code == -128 else as_float(scale + (code - 127) * 2**shift))
-            else:
-                power = (logarithm(abs(code)) - logarithm(127)) * 2**shift if code else 0
-                share = math.copysign(math.ldexp(1 + power % 1, math.floor(power)), code)
-                values.append(as_float(scale) * (share if code else 0))
+            below = 127 - code if shift >= 8 else bits(127) - bits(abs(code))
+            is_zero = code == (-128 if shift >= 8 else 0)
+            (size,) = struct.unpack(
+                "<f", struct.pack("<I", 0 if is_zero else scale - (below << shift))
+            )
+            values.append(-size if shift < 8 and code < 0 else size)
     return torch.tensor(values, dtype=torch.float32)

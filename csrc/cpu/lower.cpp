@@ -36,6 +36,11 @@ class Lowering {
   int add_cell(int v) {
     registers_[v] = {Register::Kind::Cell, static_cast<int>(code_.cells.size()), value(v).dtype};
     code_.cells.push_back(value(v).kind == Kind::Constant ? value(v).literal : 0);
+    if (value(v).kind == Kind::Convert && value(v).dtype == DType::I32) {
+      const Value& source = value(value(v).inputs[0]);
+      if (source.kind == Kind::Constant && source.dtype == DType::I64)
+        registers_[v].known = static_cast<int32_t>(source.literal);
+    }
     return cell(v);
   }
 

@@ -20,7 +20,7 @@ constexpr const char* kNames[kDTypes] = {"F32", "F64", "I32", "I64", "Bool", "I8
 std::string name_of(DType type) { return c10::str("DType::", kNames[index_of(type)]); }
 
 bool is_printable(const Step& step) {
-  if (step.packs()) return false;
+  if (step.kind == Value::Kind::Pack) return false;
   return !step.op || step.op->has(kDraws) || step.op->is_inline();
 }
 
@@ -100,6 +100,8 @@ class Printer {
       return c10::str("dither<", type, ", ", order_, ">(", input(step, ins, 0), ", ", stream,
                       ", at)");
     }
+    if (step.kind == Value::Kind::Unpack)
+      return c10::str("fetch_unpacked(", pointer(ins.in[0]), ", at)");
     if (step.kind == Value::Kind::View)
       return c10::str("std::bit_cast<Pack<", type, ">>(", input(step, ins, 0), ")");
     std::string call = step.op ? c10::str("apply(ops::", step.op->name, ", ")
@@ -112,6 +114,8 @@ class Printer {
     const int slot = ins.in[k];
     if (values_.contains(slot)) return values_[slot];
     const std::string type = name_of(step.in[k].dtype);
+    if (const std::optional<int32_t> known = step.in[k].known)
+      return values_[slot] = define(head_, c10::str("literal(", *known, ")"));
     if (step.in[k].kind == Kind::Cell)
       return values_[slot] = define(head_, c10::str("spread<", type, ">(slots[", slot, "])"));
     const char* const how = step.in[k].kind == Kind::Port ? "fetch<" : "load<";

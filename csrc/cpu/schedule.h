@@ -1,6 +1,8 @@
 // Turns the steps of a pass, each with a register of its own, into instructions over few buffers.
 #pragma once
 
+#include <optional>
+
 #include "cpu/code.h"
 #include "ops/op.h"
 
@@ -11,6 +13,7 @@ struct Register {
   Kind kind;
   int index;
   DType dtype;
+  std::optional<int32_t> known;  // what a cell holds, if that is a constant int32
 
   bool operator==(const Register&) const = default;
 };
@@ -21,12 +24,10 @@ struct Step {
   std::vector<Register> in;
   const Op* op = nullptr;  // null for a conversion, a copy or a fill
   Value::Kind kind = Value::Kind::Convert;
-
-  bool packs() const { return kind == Value::Kind::Pack || kind == Value::Kind::Unpack; }
 };
 
 inline int cost_of(const Step& step) {
-  if (step.packs()) return 4;
+  if (step.kind == Value::Kind::Pack || step.kind == Value::Kind::Unpack) return 3;
   return step.op ? step.op->cost * size_of(step.in[0].dtype) / 4 + 1 : 1;
 }
 

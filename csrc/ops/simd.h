@@ -261,7 +261,9 @@ inline Vec<int32_t> load_int8(const void* from) {
 // Thirty-two integers, which must fit 8 bits.
 inline void store_int8(char* to, const std::array<Vec<int32_t>, 128 / kBytes>& v) {
 #if defined(__AVX512F__)
-  for (int i = 0; i < 2; ++i) store(to + 16 * i, _mm512_maskz_cvtepi32_epi8(-1, (__m512i)v[i]));
+  const __m512i words = _mm512_packs_epi32((__m512i)v[0], (__m512i)v[1]);
+  const U32 bytes = (U32)_mm512_packs_epi16(words, words);
+  store(to, __builtin_shufflevector(bytes, bytes, 0, 4, 8, 12, 1, 5, 9, 13));
 #elif defined(__AVX2__)
   const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
                                            _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
@@ -272,24 +274,13 @@ inline void store_int8(char* to, const std::array<Vec<int32_t>, 128 / kBytes>& v
 #endif
 }
 
-inline bool any_sign(Vec<int32_t> v) {
+inline bool any_sign(U32 v) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask((__m512i)v);
 #elif defined(__x86_64__)
   return FOREACH_X86(movemask_ps)((F32)v);
 #else
-  return vminvq_s32(v) < 0;
-#endif
-}
-
-// How many lanes are below the bound.
-inline int count_less(U32 v, uint32_t bound) {
-#if defined(__AVX512F__)
-  return std::popcount(_mm512_cmplt_epu32_mask((__m512i)v, (__m512i)splat<U32>(bound)));
-#elif defined(__x86_64__)
-  return std::popcount<unsigned>(FOREACH_X86(movemask_ps)((F32)(v < bound)));
-#else
-  return -vaddvq_s32(v < bound);
+  return vmaxvq_u32(v) >> 31;
 #endif
 }
 

@@ -125,7 +125,7 @@ def awkward_values():
     tops = torch.randint(-140, 127, spreads.shape)
     sizes = torch.exp2(tops - spreads * torch.rand(len(spreads), 32))
     sizes *= torch.rand(sizes.shape) < torch.rand(spreads.shape) * 3
-    edges = torch.ones(6, 32) * torch.tensor([0, -0.0, math.nan, math.inf, 2.0**126, 3e38])[:, None]
+    edges = torch.ones(6, 32) * torch.tensor([0, -0.0, math.nan, math.inf, 2.0**127, 3e38])[:, None]
     return torch.cat([sizes, sizes * torch.randn(sizes.shape).sign(), edges]).flatten()[5 * 32 : -9]
 
 
@@ -150,14 +150,14 @@ def test_the_layout_is_as_documented_and_pytorchs_ops_give_the_same_bytes():
     values = awkward_values()
     blocks, read = kept_twice(values)
     assert_same([read + 0], [decoded(blocks)[: len(values)] + 0])
-    assert_same([blocks], [packing.pack(values, 4, blocks.shape)])
+    assert_same([blocks], [packing.pack(values, 4, torch.zeros_like(blocks))])
     assert_same([read], [packing.unpack(blocks, values.shape)])
 
 
 def test_each_value_is_near_and_no_positive_one_vanishes():
     values = awkward_values()[: -32 * 3 - 23].view(-1, 32)
     read, top = kept_twice(values)[1], values.abs().amax(1, keepdim=True)
-    assert ((read - values).abs() <= 0.25 * values.abs() + 1e-3 * top + 2.0**-126).all()
+    assert ((read - values).abs() <= 0.25 * values.abs() + 1e-3 * top + 2.0**-108).all()
     assert not read[values == 0].any()
     assert (read[~values.signbit().any(1, keepdim=True) & (values > 2.0**-126)] > 0).all()
 

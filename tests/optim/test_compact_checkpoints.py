@@ -109,7 +109,7 @@ def cut(state, key):
         (lambda s: s["param_groups"][0].update(master_bits=None), "master bits.*plain=True"),
         (lambda s: cut(s, "exp_avg"), r"'exp_avg' in blocks of shape \(64, 2, 36\).*plain=True"),
         (lambda s: cut(s, "master_low"), "'master_low' of shape"),
-        (lambda s: s["state"][2].update(master_low=torch.zeros(65, 64)), "int8 or int16"),
+        (lambda s: s["state"][2].update(master_low=torch.zeros(65, 64)), "neither int8 nor"),
         (lambda s: s["state"][2].update(exp_avg=torch.zeros(64, 65)), "'exp_avg' of shape"),
         (lambda s: s["state"][2].update(pack_step="1"), "not a tensor"),
     ],

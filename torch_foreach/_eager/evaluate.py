@@ -53,7 +53,7 @@ def _evaluate_node(graph: Graph, node: Node, values: list[Any]) -> Any:
         case "unpack" if value.dtype == torch.uint8:
             return packing.unpack(value, other.shape)
         case "pack" if other.dtype == torch.uint8:
-            return packing.pack(value, values[node.inputs[1]], other.shape)
+            return packing.pack(value, values[node.inputs[1]], other)
         case "widen" | "unpack":
             x = _tensor(value)
             return x.float() if x.is_floating_point() and x.itemsize < 4 else value

@@ -32,6 +32,8 @@ def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_float
                 if late:
                     made = {key: _storage.new_state(optimizer, key, param, group) for key in late}
                     state[index] = own | made
+            if getattr(own.get(LOW), "dtype", None) == torch.int16:
+                state[index] = state[index] | {LOW: _storage.as_bytes(own[LOW])}
             if as_floats and index in state:
                 state[index] = _as_floats(state[index], param)
                 if not state[index]:
@@ -162,8 +164,10 @@ def _load_own(
             f"{label} has master bits, which would be lost, as they need a 16-bit parameter and "
             "master_bits; to drop them, save it with state_dict(plain=True)"
         )
+    if getattr(low, "dtype", None) == torch.uint8 and low.shape == (*param.shape, 2):
+        low = _storage.from_bytes(low)
     if getattr(low, "dtype", None) not in (torch.int8, torch.int16):
-        raise ValueError(f"{label} has {LOW!r} that is not a tensor of int8 or int16")
+        raise ValueError(f"{label} has {LOW!r} that is neither int8 nor pairs of bytes")
     low = _tensor(f"{label} has {LOW!r}", low, _like(param, low.dtype, param.shape))
     # How many of the finer units make one of the coarser.
     wanted, ratio = _storage.low_dtype(optimizer, group), 256 >> (param.dtype == torch.float16)

@@ -90,11 +90,14 @@ def formatted(graph: Graph, variant: dict[str, Any]) -> Graph:
     new.moved |= {graph.arguments[a]: symbol.node for a, symbol in decoded.items()}
     writes = {a: Symbol(new, value) for value, a in new.copy().writes}
 
-    for a in writes.keys() & packed:
-        count = given[graph.names.index(COUNT)]
-        writes[a] = given[a].emit("pack", writes[a], count, given[a])
     if MASTER_DTYPE in variant and 0 in writes:
         # As a float32 parameter would hold it, whatever the rule computed in.
         exact = decoded[0].like(writes[0])
         writes[0], writes[low] = master.split(exact, noise_for(new, exact))
+    for a in [a for a in writes if a not in packed and graph.role(a) == "list"]:
+        writes[a] = given[a].like(writes[a])
+    # These come last, as a loop ends at each.
+    for a in sorted(writes.keys() & packed):
+        count = given[graph.names.index(COUNT)]
+        writes[a] = given[a].emit("pack", writes[a], count, given[a])
     return new.result(writes=[(symbol.node, a) for a, symbol in writes.items()])

@@ -1,7 +1,7 @@
 """Which format each tensor of an optimiser is kept in, and the way into it and out again."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -97,16 +97,40 @@ def zeros_like(like: Tensor, dtype: torch.dtype | None) -> Tensor:
     return empty_like([like], dtype=dtype)[0].zero_()  # ours asks for huge pages
 
 
-def _zero_blocks(param: Any) -> Tensor:
-    shape = blocks_shape(param.shape)
-    if not hasattr(param, "placements"):
-        return zeros_like(param.new_zeros(()).expand(shape), torch.uint8)
-    local, kept = param.to_local(), len(shape) - 2
-    sizes = (*local.shape[:kept], math.prod(local.shape[kept:]) // BLOCK, BLOCK_BYTES)
-    own = local.new_zeros(sizes, dtype=torch.uint8)
+def _reshaped(x: Any, shape: tuple[int, ...], make: Callable[[Tensor], Tensor]) -> Tensor:
+    """What `make` gives for a tensor, or for each shard of a DTensor. `shape` is that of all."""
+    if not hasattr(x, "placements"):
+        return make(x)
     stride = tuple([math.prod(shape[at + 1 :]) for at in range(len(shape))])
-    layout = param.device_mesh, param.placements
-    return type(param.detach()).from_local(own, *layout, shape=torch.Size(shape), stride=stride)
+    shard, layout = make(x.detach().to_local()).contiguous(), (x.device_mesh, x.placements)
+    return type(x.detach()).from_local(shard, *layout, shape=torch.Size(shape), stride=stride)
+
+
+def _zero_blocks(param: Tensor) -> Tensor:
+    shape = blocks_shape(param.shape)
+    kept = len(shape) - 2
+
+    def make(x: Tensor) -> Tensor:
+        sizes = (*x.shape[:kept], -(-math.prod(x.shape[kept:]) // BLOCK), BLOCK_BYTES)
+        return zeros_like(x.new_zeros(()).expand(sizes), torch.uint8)
+
+    return _reshaped(param, shape, make)
+
+
+def as_bytes(low: Tensor) -> Tensor:
+    """A view of int16 master bits for a checkpoint, as neither Gloo nor NCCL can send int16."""
+    return _reshaped(low, (*low.shape, 2), lambda x: x.unsqueeze(-1).view(torch.uint8))
+
+
+def from_bytes(pairs: Tensor) -> Tensor:
+    def make(x: Tensor) -> Tensor:
+        is_viewable = x.stride(-1) == 1 and not any(
+            n % 2 for n in (x.storage_offset(), *x.stride()[:-1])
+        )
+        own = x if is_viewable else x.clone(memory_format=torch.contiguous_format)
+        return own.view(torch.int16).squeeze(-1)
+
+    return _reshaped(pairs, tuple(pairs.shape[:-1]), make)
 
 
 def _copy(values: Any, state: Any, **_: Any) -> None:

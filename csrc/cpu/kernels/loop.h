@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/prefetch.h"
-#include "cpu/kernels/packs.h"
+#include "cpu/kernels/blocks.h"
 #include "ops/activation.h"
 #include "ops/logic.h"
 
@@ -14,6 +14,16 @@ template <DType type>
 Pack<type> fetch(const char* tile, int64_t at) {
   prefetch(tile + at * size_of(type) + 1024, Pack<type>::kBytes);
   return load<type>(tile, at);
+}
+
+inline Pack<DType::F32> fetch_unpacked(const char* first, int64_t at) {
+  prefetch(first + at + 1024);
+  return blocks::unpack(first, at);
+}
+
+// Integer ops with a known operand lose their multiplications and range checks.
+inline Pack<DType::I32> literal(int32_t value) {
+  return Pack<DType::I32>::of([&](int) { return simd::splat<blocks::I32>(value); });
 }
 
 }  // namespace foreach::kernels

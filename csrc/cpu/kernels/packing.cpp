@@ -1,51 +1,85 @@
-// Float32 tiles to packed blocks and back; see Note [Packed state].
-//
-// Both codes work on the bits of a float, which are a piecewise linear logarithm of it. A shift of
-// the bits is then a power or a root, and no element needs a division.
+// Float32 tiles to packed blocks and back.
 #include <algorithm>
-#include <functional>
 
-#include "core/packed.h"
+#include "cpu/kernels/blocks.h"
 #include "cpu/kernels/parts.h"
-#include "ops/simd.h"
 
 namespace foreach::kernels {
 namespace {
 
-using simd::F32, simd::U32;
-using I32 = simd::Vec<int32_t>;
+using namespace blocks;
 
 constexpr int kLanes = simd::kLanes<F32>, kParts = kBlock / kLanes;
 using Block = std::array<I32, kParts>;
 
-constexpr int32_t bits_of(float x) { return std::bit_cast<int32_t>(x); }
+// Blocks are scanned this many at a time, which shares the shuffles and hides their latency.
+constexpr int kGroup = 8;
 
-// A header is a float32, the scale, whose low bits are replaced by a shift.
-constexpr int32_t kShiftMask = 31;
-constexpr int kFinestGrid = 8, kCoarsestGrid = 21;  // smaller shifts are those of powers
-constexpr int32_t kTopCode = 127, kZeroOnGrid = -128;
-constexpr int32_t kSize = INT32_MAX, kLeast = bits_of(0x1p-126f), kMost = bits_of(0x1p126f);
-
-[[gnu::always_inline]] inline Block each_part(auto make) {
+template <int kCount>
+auto array_of(auto make) {
   return [&]<int... I>(std::integer_sequence<int, I...>) {
-    return Block{std::bit_cast<I32>(make(I))...};
-  }(std::make_integer_sequence<int, kParts>{});
+    return std::array{make(std::integral_constant<int, I>{})...};
+  }(std::make_integer_sequence<int, kCount>{});
 }
 
-// Joins the parts of a block into one vector.
-auto joined(auto make, auto join) {
-  auto total = make(0);
-  for (int i = 1; i < kParts; ++i) total = join(total, make(i));
-  return total;
+template <class V>
+auto load_block(const char* from) {
+  return array_of<kParts>([&](int i) { return simd::load<V>(from + i * sizeof(V)); });
 }
 
-constexpr auto kGreater = [](auto a, auto b) { return simd::greater(a, b); };
-constexpr auto kLesser = [](auto a, auto b) { return simd::lesser(a, b); };
+// Lane i of the result is the largest lane of `rows[i]`.
+template <int kStride = 1>
+U32 largest_of_each(const U32* rows) {
+  if constexpr (kStride == kLanes) {
+    return *rows;
+  } else {
+    const U32 a = largest_of_each<2 * kStride>(rows),
+              b = largest_of_each<2 * kStride>(rows + kStride);
+    return [&]<int... I>(std::integer_sequence<int, I...>) {
+      return simd::greater(
+          simd::shuffle<(I & kStride ? kLanes + I : I)...>(a, b),
+          simd::shuffle<(I & kStride ? kLanes + I - kStride : I + kStride)...>(a, b));
+    }(std::make_integer_sequence<int, kLanes>{});
+  }
+}
 
-F32 floats(I32 bits) { return std::bit_cast<F32>(bits); }
+// What the headers of a group follow from, as the bits of floats.
+class Survey {
+ public:
+  explicit Survey(const char* group) {
+    U32 rows[2 * kGroup];
+#pragma GCC unroll 8
+    for (int b = 0; b < kGroup; ++b) {
+      const auto x = load_block<U32>(group + b * sizeof(Block));
+      U32 any{}, top, low;  // the last is negated, so that zeros count for nothing
+      const auto add = [&](bool is_first, U32 size) {
+        top = is_first ? size : simd::greater(top, size);
+        low = is_first ? -size : simd::greater(low, -size);
+      };
+      for (const U32& part : x) any |= part;
+      if ((has_sign_[b] = simd::any_sign(any))) {
+        for (int i = 0; i < kParts / 2; ++i)
+          add(i == 0, simd::greater(x[i] & INT32_MAX, x[i + kParts / 2] & INT32_MAX));
+      } else {
+        for (int i = 0; i < kParts; ++i) add(i == 0, x[i]);
+      }
+      rows[b] = top, rows[kGroup + b] = low;
+    }
+#pragma GCC unroll 4
+    for (int at = 0; at < 2 * kGroup; at += kLanes)
+      simd::store(found_ + at, largest_of_each(rows + at));
+  }
 
-// Less one and unsigned, so that a zero is larger than anything else.
-U32 zeros_last(I32 size) { return std::bit_cast<U32>(size - 1); }
+  bool has_sign(int b) const { return has_sign_[b]; }
+  int32_t top(int b) const { return found_[b]; }
+  // The least size that is not zero. With signs, each element stands for the larger of itself and
+  // the one 16 places away, as a lone value near zero is just passing through.
+  int32_t low(int b) const { return -found_[kGroup + b]; }
+
+ private:
+  int32_t found_[2 * kGroup];
+  bool has_sign_[kGroup];
+};
 
 // Where in [0, 1) each code rounds up, in one step. Steps go by the golden ratio, which spreads any
 // run of them evenly, so a slow drift is followed more closely than with random numbers.
@@ -53,7 +87,7 @@ struct Thresholds {
   explicit Thresholds(int64_t step) {
     const int32_t turn = static_cast<uint32_t>(step) * 0x9e3779b9;  // so step 0 rounds to nearest
     const float t = turn * 0x1p-31f, cube = t * t * t;
-    even = turn ^ 0x80000000;
+    even = turn ^ kSign;
     central = cube * cube * t * 0.499f + 0.5f;
   }
 
@@ -62,102 +96,113 @@ struct Thresholds {
   float central;
 };
 
-// With no negative value: a float format of the block's own, as fine as its range allows. All such
-// grids nest, so a new range rounds nothing again. A value below the range stays above zero.
-int32_t onto_grid(const Block& x, int32_t top, uint32_t threshold, Block& codes) {
-  const uint32_t least =
-      simd::fold_lanes(joined([&](int i) { return zeros_last(x[i]); }, kLesser), kLesser) + 1;
-  const uint32_t range = top - least;
-  const int shift =
-      std::clamp<int>(std::bit_width(range + range / 64) - 8, kFinestGrid, kCoarsestGrid);
-  const int32_t scale = (top + (1 << shift) - 1) & -(1 << shift);
-  const int32_t offset = (threshold >> (32 - shift)) + (kTopCode << shift) - scale;
-  codes = each_part([&](int i) {
-    const I32 code = simd::greater((x[i] + offset) >> shift, simd::splat<I32>(-kTopCode));
-    return x[i] == 0 ? kZeroOnGrid : code;
-  });
-  return scale | shift;
-}
-
-// With signs: about the square root of each value's share of the largest, or the fourth root if
-// many are far smaller than that.
-int32_t as_roots(const Block& x, const Block& sizes, int32_t top, float threshold, Block& codes) {
-  constexpr int kManySmall = 6, kSmall = 7 << 23;
-  const int32_t scale = std::max((top + 16) & ~kShiftMask, kLeast);
-  const uint32_t bound = std::max(scale - kSmall, 0);
-  int small = 0;
-  for (const I32& size : sizes) small += simd::count_less(zeros_last(size), bound);
-  const int shift = 1 + (small >= kManySmall);
-  const float inverse = 1 / std::bit_cast<float>(scale);
-  const int32_t offset = bits_of(kTopCode) - (bits_of(1) >> shift);
-  codes = each_part([&](int i) {
-    const F32 root = floats((simd::bits(floats(sizes[i]) * inverse) >> shift) + offset);
-    const F32 raised = floats(simd::bits(root + threshold) | (x[i] & ~kSize));
-    return root < 0.5f ? 0 : __builtin_convertvector(raised, I32);
-  });
-  return scale | shift;
-}
-
-void pack_block(const char* from, char* to, const Thresholds& thresholds) {
-  const Block x = each_part([&](int i) { return simd::load<I32>(from + i * sizeof(I32)); });
-  const Block sizes = each_part([&](int i) { return x[i] & kSize; });
-  const int32_t top = simd::fold_lanes(joined([&](int i) { return sizes[i]; }, kGreater), kGreater);
-  Block codes{};
-  int32_t header = top == 0 ? 0 : bits_of(NAN);
-  if (top != 0 && top <= kMost) [[likely]] {
-    header = simd::any_sign(joined([&](int i) { return x[i]; }, std::bit_or()))
-                 ? as_roots(x, sizes, top, thresholds.central, codes)
-                 : onto_grid(x, top, thresholds.even, codes);
-  }
+void store_block(char* to, int32_t header, const Block& codes) {
   simd::store(to, header);
   simd::store_int8(to + kHeaderBytes, codes);
 }
 
-Block unpack_block(const char* from) {
-  const auto header = simd::load<int32_t>(from);
-  const int32_t shift = header & kShiftMask, scale = header & ~kShiftMask;
-  const Block codes =
-      each_part([&](int i) { return simd::load_int8(from + kHeaderBytes + i * kLanes); });
-  if (shift >= kFinestGrid) {
-    const int32_t offset = scale - (kTopCode << shift);
-    return each_part(
-        [&](int i) { return codes[i] == kZeroOnGrid ? 0 : (codes[i] << shift) + offset; });
+// How each block of a group is coded: `(bits + offset) >> shift` on a grid, and with the two steps
+// swapped for roots.
+struct Codings {
+  int32_t header[kGroup], offset[kGroup], shift[kGroup];
+};
+
+// With no negative value: a float format of the block's own, as fine as its range allows. All such
+// grids nest, so a new range rounds nothing again.
+Codings grids_for(const Survey& survey, const int32_t* old_headers, uint32_t threshold) {
+  const auto shift_for = [](float span) {
+    return std::clamp((bits_of(span) >> 23) - 134, kFinestGrid, kCoarsestGrid);
+  };
+  Codings grids;
+#pragma GCC unroll 1  // so that it is vectorised as a loop
+  for (int b = 0; b < kGroup; ++b) {
+    // Going back to a finer grid takes some room to spare, as each return would round again.
+    const float range = survey.top(b) - survey.low(b);
+    const int32_t least = shift_for(range * (1 + 0x1p-6f)), most = shift_for(range * (1 + 0x1p-4f));
+    const int32_t shift = (old_headers[b] & kShiftMask) == most ? most : least;
+    const int32_t scale = (((survey.top(b) - 1) >> shift) + 1) << shift;
+    grids.header[b] = scale | shift;
+    grids.offset[b] = (threshold >> (32 - shift)) + (kTopCode << shift) - scale;
+    grids.shift[b] = shift;
   }
-  const int32_t offset = bits_of(1) - (bits_of(kTopCode) << shift);
-  return each_part([&](int i) {
-    const I32 root = simd::bits(__builtin_convertvector(codes[i], F32));
-    const I32 share = codes[i] == 0 ? 0 : ((root << shift) + offset) | (root & ~kSize);
-    return floats(share) * std::bit_cast<float>(scale);
-  });
+  return grids;
 }
 
-[[gnu::flatten]] void pack(const Instruction& ins, char* const* slots, Span span) {
+// With signs: about the square root of each value's share of the largest, or the fourth root if
+// some are far smaller than that.
+Codings roots_for(const Survey& survey) {
+  constexpr int32_t kLeastScale = bits_of(0x1p-94f);  // so that no code means a subnormal
+  Codings roots;
+#pragma GCC unroll 1
+  for (int b = 0; b < kGroup; ++b) {
+    const int32_t scale = std::max((survey.top(b) + 16) & ~kShiftMask, kLeastScale);
+    const int32_t shift = survey.top(b) - survey.low(b) > 7 << 23 ? 2 : 1;
+    roots.header[b] = scale | shift;
+    roots.offset[b] = bits_of(kTopCode) - (scale >> shift);
+    roots.shift[b] = shift;
+  }
+  return roots;
+}
+
+// A value below the grid's range stays above zero.
+I32 onto_grid(I32 x, int32_t offset, int32_t shift) {
+  const I32 code = (x + offset) >> shift;
+  return x == 0 ? kZeroOnGrid : simd::greater(code, simd::splat<I32>(-kTopCode));
+}
+
+I32 as_root(I32 x, int32_t offset, int32_t shift, float threshold) {
+  const F32 root = std::bit_cast<F32>(((x & ~kSign) >> shift) + offset);
+  const F32 raised = std::bit_cast<F32>(simd::bits(root + threshold) | (x & kSign));
+  return root < 0.5f ? 0 : __builtin_convertvector(raised, I32);
+}
+
+void pack_group(const char* from, char* to, int count, const Thresholds& thresholds) {
+  int32_t old_headers[kGroup] = {};
+  for (int b = 0; b < count; ++b) old_headers[b] = simd::load<int32_t>(to + b * kPackedBytes);
+  const Survey survey(from);
+  const Codings grids = grids_for(survey, old_headers, thresholds.even), roots = roots_for(survey);
+#pragma GCC unroll 1
+  for (int b = 0; b < count; ++b, from += sizeof(Block), to += kPackedBytes) {
+    const Block x = load_block<I32>(from);
+    if (survey.top(b) == 0 || survey.top(b) > bits_of(0x1p127f)) [[unlikely]] {
+      store_block(to, survey.top(b) ? bits_of(NAN) | kFinestGrid : 0, {});
+    } else if (survey.has_sign(b)) {
+      store_block(to, roots.header[b], array_of<kParts>([&](int i) {
+                    return as_root(x[i], roots.offset[b], roots.shift[b], thresholds.central);
+                  }));
+    } else {
+      store_block(to, grids.header[b], array_of<kParts>([&](int i) {
+                    return onto_grid(x[i], grids.offset[b], grids.shift[b]);
+                  }));
+    }
+  }
+}
+
+[[gnu::flatten]] void pack_tile(const Instruction& ins, char* const* slots, Span span) {
   const Thresholds thresholds(simd::load<int64_t>(slots[ins.in[1]]));
   const char* from = slots[ins.in[0]];
   char* to = slots[ins.out];
   int64_t left = span.count;
-  for (; left >= kBlock; left -= kBlock, from += sizeof(Block), to += kPackedBytes)
-    pack_block(from, to, thresholds);
+  for (; left >= kGroup * kBlock; left -= kGroup * kBlock) {
+    pack_group(from, to, kGroup, thresholds);
+    from += kGroup * sizeof(Block), to += kGroup * kPackedBytes;
+  }
   if (left == 0) return;
-  char padded[sizeof(Block)] = {};  // what a tile holds past its end is stale
+  char padded[kGroup * sizeof(Block)] = {};  // what a tile holds past its end is stale
   std::memcpy(padded, from, left * sizeof(float));
-  pack_block(padded, to, thresholds);
+  pack_group(padded, to, (left + kBlock - 1) / kBlock, thresholds);
 }
 
-[[gnu::flatten]] void unpack(const Instruction& ins, char* const* slots, Span span) {
-  const char* from = slots[ins.in[0]];
-  char* to = slots[ins.out];
-  for (int64_t left = span.count; left > 0; left -= kBlock, from += kPackedBytes) {
-    for (const I32& part : unpack_block(from))
-      simd::store(std::exchange(to, to + sizeof part), part);
-  }
+[[gnu::flatten]] void unpack_tile(const Instruction& ins, char* const* slots, Span span) {
+  char *const in = slots[ins.in[0]], *const out = slots[ins.out];
+  for (int64_t at = 0; at < span.count; at += kPack) store(out, at, unpack(in, at));
 }
 
 }  // namespace
 
 void add_packing(KernelLibrary& library) {
-  library.pack = pack;
-  library.unpack = unpack;
+  library.pack = pack_tile;
+  library.unpack = unpack_tile;
 }
 
 }  // namespace foreach::kernels

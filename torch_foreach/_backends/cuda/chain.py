@@ -111,7 +111,7 @@ class _Chain:
             return [packing.unpack(x, y.shape) for x, y in zip(inputs[0], self.leads, strict=True)]
         if op == "pack":
             rows = zip(inputs[0], self.each(inputs[1]), self.targets[value.literal], strict=True)
-            return [packing.pack(x, step, target.shape) for x, step, target in rows]
+            return [packing.pack(*row) for row in rows]
         if OPS[op].draws:
             likes = self.leads if op == "noise" else torch.empty(0, dtype=value.dtype)
             rows = zip(*map(self.each, (*inputs, likes)), strict=True)

@@ -4,8 +4,7 @@
 import triton
 import triton.language as tl
 
-# As the bits of a float32.
-ONE, TOP_CODE = tl.constexpr(0x3F800000), tl.constexpr(0x42FE0000)
+TOP_CODE = tl.constexpr(0x42FE0000)  # as the bits of a float32
 
 
 @triton.jit
@@ -36,18 +35,28 @@ def unpack(cell: tl.tensor, start: tl.tensor, live: tl.tensor) -> tl.tensor:
     shift, scale = header & 31, header & -32
     on_grid = tl.where(codes == -128, 0, scale + ((codes - 127) << shift))
     roots = codes.to(tl.float32).to(tl.int32, bitcast=True)
-    shares = tl.where(codes == 0, 0, (((roots - TOP_CODE) << shift) + ONE) | (roots >> 31 << 31))
-    values = tl.where(shift >= 8, floats(on_grid), floats(shares) * floats(scale))
-    return tl.reshape(values, [live.shape[0]])
+    powers = tl.where(codes == 0, 0, (scale + ((roots - TOP_CODE) << shift)) | (roots >> 31 << 31))
+    return tl.reshape(floats(tl.where(shift >= 8, on_grid, powers)), [live.shape[0]])
 
 
 @triton.jit
-def onto_grid(x: tl.tensor, top: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    span = (top - tl.min(tl.where(x > 0, x, top), 1, keep_dims=True)).to(tl.int64)
-    width = tl.arange(0, 16)[None, :] + 16
-    exceeds = ((span + span // 64) >> width != 0) & (width < 29)
-    shift = 8 + tl.sum(exceeds.to(tl.int32), 1, keep_dims=True)
-    scale = (top + (1 << shift) - 1) >> shift << shift
+def range_of(sizes: tl.tensor, top: tl.tensor) -> tl.tensor:
+    return top - tl.min(tl.where(sizes > 0, sizes, top), 1, keep_dims=True)
+
+
+@triton.jit
+def shift_for(span: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum((span.to(tl.int32, bitcast=True) >> 23) - 134, 8), 21)
+
+
+@triton.jit
+def onto_grid(
+    x: tl.tensor, top: tl.tensor, turn: tl.tensor, old_shift: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    span = range_of(x, top).to(tl.float32)
+    most = shift_for(span * 1.0625)
+    shift = tl.where(old_shift == most, most, shift_for(span * 1.015625))
+    scale = (((top - 1) >> shift) + 1) << shift
     threshold = (turn >> (32 - shift)) + (1 << (shift - 1))
     codes = tl.maximum(((x - scale + threshold) >> shift) + 127, -127)
     return scale | shift, tl.where(x == 0, -128, codes)
@@ -55,11 +64,10 @@ def onto_grid(x: tl.tensor, top: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor,
 
 @triton.jit
 def as_roots(x: tl.tensor, top: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    sizes, scale = x & 0x7FFFFFFF, tl.maximum((top + 16) & -32, 0x00800000)
-    is_small = (sizes > 0) & (sizes <= scale - (7 << 23))
-    shift = 1 + (tl.sum(is_small.to(tl.int32), 1, keep_dims=True) >= 6).to(tl.int32)
-    shares = floats(sizes) * tl.div_rn(tl.full(scale.shape, 1, tl.float32), floats(scale))
-    roots = floats((shares.to(tl.int32, bitcast=True) >> shift) + (TOP_CODE - (ONE >> shift)))
+    sizes, scale = x & 0x7FFFFFFF, tl.maximum((top + 16) & -32, 0x10800000)
+    pairs = tl.max(tl.reshape(sizes, [x.shape[0], 2, 16]), 1)
+    shift = 1 + (range_of(pairs, top) > 7 << 23).to(tl.int32)
+    roots = floats((sizes >> shift) + (TOP_CODE - (scale >> shift)))
     t = turn.to(tl.float32) * 2.0**-31
     cube = t * t * t
     codes = tl.where(roots < 0.5, 0, (roots + (cube * cube * t * 0.499 + 0.5)).to(tl.int32))
@@ -70,18 +78,17 @@ def as_roots(x: tl.tensor, top: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, 
 def pack(
     cell: tl.tensor, start: tl.tensor, live: tl.tensor, values: tl.tensor, step: tl.tensor
 ) -> None:
+    first, exists = places(cell, start, live)
+    old_shift = tl.load(first, exists, other=0).to(tl.int32) & 31
     x = rows(tl.where(live, values.to(tl.int32, bitcast=True), 0))
     turn = rows((step * 0x9E3779B9).to(tl.int32))
     top = tl.max(x & 0x7FFFFFFF, 1, keep_dims=True)
-    has_sign, is_usual = tl.min(x, 1, keep_dims=True) < 0, (top > 0) & (top <= 0x7E800000)
-    # What is not finite is kept from the conversions to integers.
-    x, usual_top = tl.where(is_usual, x, 0), tl.where(is_usual, top, ONE)
-    signed_header, signed_codes = as_roots(x, usual_top, turn)
-    grid_header, grid_codes = onto_grid(x, usual_top, turn)
+    has_sign, is_usual = tl.min(x, 1, keep_dims=True) < 0, (top > 0) & (top <= 0x7F000000)
+    signed_header, signed_codes = as_roots(x, top, turn)
+    grid_header, grid_codes = onto_grid(x, top, turn, old_shift)
     header = tl.where(has_sign, signed_header, grid_header)
-    header = tl.where(is_usual, header, tl.where(top == 0, 0, 0x7FC00000))
+    header = tl.where(is_usual, header, tl.where(top == 0, 0, 0x7FC00008))
     codes = tl.where(is_usual, tl.where(has_sign, signed_codes, grid_codes), 0)
-    first, exists = places(cell, start, live)
     byte = tl.arange(0, 4)[None, :]
     tl.debug_barrier()  # other threads may still be reading these blocks
     tl.store(first + byte, (header >> (8 * byte)).to(tl.int8), exists)
