@@ -37,9 +37,12 @@ class Transformer(nn.Module):
         return nn.functional.cross_entropy(self.head(x).flatten(0, 1), passages[:, 1:].flatten())
 
 
-def batches(size: int = BATCH, seed: int = 0) -> Iterator[Tensor]:
+def batches(
+    size: int = BATCH, seed: int = 0, part: tuple[float, float] = (0, 1)
+) -> Iterator[Tensor]:
     manual = " ".join(" ".join(topics.values()).split())
     text = torch.tensor(list(manual.encode("ascii", "ignore")))
+    text = text[round(part[0] * len(text)) : round(part[1] * len(text))]
     passages, generator = text.unfold(0, CONTEXT + 1, 1), torch.Generator().manual_seed(seed)
     while True:
         yield passages[torch.randint(len(passages), (size,), generator=generator)]

@@ -63,7 +63,8 @@ def test_fine_tuning_follows_pytorch(example):
     assert losses("ours") == pytest.approx(expected, abs=1e-4)
 
 
-def test_bfloat16_follows_float32_only_with_stochastic_rounding(example):
-    losses = example("bfloat16").compare(steps=60)
-    assert losses["bfloat16, stochastic"] == pytest.approx(losses["float32"], abs=0.02)
-    assert losses["bfloat16, nearest"] > losses["float32"] + 0.2
+def test_every_format_follows_float32_but_plain_bfloat16(example):
+    curves = example("formats").compare(steps=50, seeds=1, lr=2e-4)
+    losses = {name: curve[0, -1].item() for name, curve in curves.items()}
+    assert losses.pop("bfloat16") > losses["float32"] + 0.1
+    assert list(losses.values()) == pytest.approx([losses["float32"]] * 5, abs=0.02)

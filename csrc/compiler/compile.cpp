@@ -165,10 +165,8 @@ class Compiler {
         require_fit(node.inputs[0], type.dtype);
         return type.is_scalar() ? as(first, type.dtype) : spread(first, type.dtype);
       case Kind::Widen: return first;
-      case Kind::View: {
-        const DType from = type.dtype == DType::I32 ? DType::F32 : DType::I32;
-        return add({Value::Kind::View, type.dtype, {spread(first, from)}});
-      }
+      case Kind::View:
+        return add({Value::Kind::View, type.dtype, {as(first, types_[node.inputs[0]].dtype)}});
       case Kind::Unpack:
         if (value(first).dtype != DType::U8) return first;
         return add({Value::Kind::Unpack, DType::F32, {first}});

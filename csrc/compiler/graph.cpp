@@ -141,8 +141,8 @@ class Parser {
       add(*kind, 2);
     } else if (head == "highest" || head == "lowest") {
       add(head == "highest" ? Kind::Highest : Kind::Lowest, 1);
-    } else if (head == "widen" || head == "view") {
-      add(head == "widen" ? Kind::Widen : Kind::View, 1);
+    } else if (head == "widen") {
+      add(Kind::Widen, 1);
     } else if (head == "pack") {
       add(Kind::Pack, 3);
     } else if (head == "int") {
@@ -151,11 +151,11 @@ class Parser {
       add(Kind::Number, 0).number = number<double>();
     } else if (head == "bool") {
       add(Kind::Number, 0).number = number<int64_t>() != 0;
-    } else if (head == "to") {
+    } else if (head == "to" || head == "view") {
       const auto& dtypes = c10::getStringToDtypeMap();
       const auto found = dtypes.find(word());
       require(found != dtypes.end(), "there is no such dtype");
-      add(Kind::To, 1).dtype = found->second;
+      add(head == "to" ? Kind::To : Kind::View, 1).dtype = found->second;
     } else if (head == "return") {
       graph_.sinks.push_back({value(), -1});
       ++graph_.outputs;
@@ -239,7 +239,8 @@ void analyse(Graph& graph) {
     if (!node->live) continue;
     for (int input : node->inputs) graph.nodes[input].live = true;
     if (node->kind == Kind::Argument) graph.used.insert(graph.used.begin(), node->argument);
-    if (node->kind == Kind::To && !native_dtype(node->dtype)) graph.native = false;
+    const bool names_dtype = node->kind == Kind::To || node->kind == Kind::View;
+    if (names_dtype && !native_dtype(node->dtype)) graph.native = false;
     steps += node->kind == Kind::Apply;
     assigns += graph.ordered && node->kind == Kind::Assign;
   }

@@ -20,7 +20,7 @@
 //   like V W          V converted to W's dtype, and broadcast against its shape
 //   assign V W        V as the result of an in-place op on W: it must cast, but is not yet rounded
 //   highest V, lowest V            the finite extremes of V's dtype
-//   view V            the bits of a tensor of floats as int32, or those of integers as float32
+//   view DTYPE V      the bits of the tensor V as another dtype of their size
 //   unpack W V        the list W, widened. A uint8 one is decoded, to V's shape; see core/packed.h
 //   pack V N W        V as the list W stores it, in step N. It can only be written to W
 //   return V          makes an output list
@@ -73,7 +73,7 @@ struct Node {
   const Op* op = nullptr;  // Apply
   int argument = -1;       // Argument
   c10::Scalar number;      // Number
-  c10::ScalarType dtype;   // To
+  c10::ScalarType dtype;   // To, View
   ArgumentSet shape = 0;   // the arguments that broadcast to its shape
   bool live = false;
 

@@ -52,8 +52,9 @@ class Inference {
       case Kind::Apply: return node.op->has(kDraws) ? draw(node) : apply(node);
       case Kind::To: return converted(input(0), *native_dtype(node.dtype));
       case Kind::View:
-        if (input(0).is_scalar()) fail<c10::TypeError>(graph_.name, "view needs a tensor");
-        return converted(input(0), is_floating(input(0).dtype) ? DType::I32 : DType::F32);
+        if (input(0).is_scalar() || size_of(input(0).dtype) != size_of(*native_dtype(node.dtype)))
+          fail(graph_.name, describe(node.inputs[0]), " cannot be viewed as ", node.dtype);
+        return converted(input(0), *native_dtype(node.dtype));
       case Kind::Pack:
         if (!input(1).is_scalar()) fail<c10::TypeError>(graph_.name, "pack takes a scalar count");
         return {input(2)};

@@ -44,6 +44,7 @@ struct Pass {
   std::vector<Reduction> reductions;
   int buffers = 0;
   bool copies = false;             // its one instruction moves a port to another of the same dtype
+  bool fetches = false;            // its instructions ask for their memory ahead by themselves
   int tile = 0;                    // how many elements each instruction takes at a time
   int widest = 1;                  // the largest element size in any slot
   int bytes = 0;                   // of all its ports, for each element

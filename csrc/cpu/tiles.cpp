@@ -84,7 +84,7 @@ void TileRunner::run_dense(char* const* data, int64_t begin, int64_t end) {
     const bool is_here = at + kTilesAhead * tile < end;
     const Stretch later = is_here ? Stretch{data, 0, end} : next_;
     const int64_t first = later.begin + at + kTilesAhead * tile - (is_here ? 0 : end);
-    const int64_t count = std::min(tile, later.end - first);
+    const int64_t count = pass.fetches ? 0 : std::min(tile, later.end - first);
     const Pass::Access* ahead = pass.accesses.data();
     int64_t due = 0;
     for (const Instruction& ins : pass.instructions) {

@@ -22,7 +22,10 @@ inline constexpr auto nan_to_num = []<class V>(V x, V nan, V posinf, V neginf) {
   return x != x ? nan : x > Limits<V>::max() ? posinf : x < Limits<V>::lowest() ? neginf : x;
 };
 
-inline constexpr auto where = [](auto condition, auto a, auto b) { return condition != 0 ? a : b; };
+// The condition is 0 or 1. Tested by its bits, it merges with the comparison that made it.
+inline constexpr auto where = [](auto condition, auto a, auto b) {
+  return simd::bits(condition) != 0 ? a : b;
+};
 
 inline constexpr auto logical_and = []<class V>(V a, V b) {
   return indicator<V>((a != 0) & (b != 0));

@@ -258,6 +258,35 @@ inline Vec<int32_t> load_int8(const void* from) {
 #endif
 }
 
+inline Vec<int32_t> load_int16(const void* from) {
+#if defined(__AVX512F__)
+  return (Vec<int32_t>)_mm512_maskz_cvtepi16_epi32(-1, load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Vec<int32_t>)_mm256_cvtepi16_epi32(load<__m128i>(from));
+#else
+  return __builtin_convertvector(load<Vec<int16_t, kBytes / 2>>(from), Vec<int32_t>);
+#endif
+}
+
+// The low 16 bits of each lane of `a`, and then of `b`.
+inline U32 low_halves(Vec<int32_t> a, Vec<int32_t> b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return (U32)shuffle<2 * I...>((Vec<int16_t>)a, (Vec<int16_t>)b);
+  }(std::make_integer_sequence<int, kBytes / 2>{});
+}
+
+#if defined(__AVX512F__)
+inline Vec<uint32_t, 32> low_bytes(Vec<int32_t> a, Vec<int32_t> b) {
+  return (Vec<uint32_t, 32>)_mm512_maskz_cvtepi16_epi8(-1, (__m512i)low_halves(a, b));
+}
+#elif defined(__AVX2__)
+inline Vec<uint32_t, 16> low_bytes(Vec<int32_t> a, Vec<int32_t> b) {
+  const __m256i words = _mm256_packs_epi32((__m256i)(a & 255), (__m256i)(b & 255));
+  const U32 bytes = (U32)_mm256_packus_epi16(words, words);
+  return __builtin_shufflevector(bytes, bytes, 0, 4, 1, 5);
+}
+#endif
+
 // Thirty-two integers, which must fit 8 bits.
 inline void store_int8(char* to, const std::array<Vec<int32_t>, 128 / kBytes>& v) {
 #if defined(__AVX512F__)

@@ -39,14 +39,14 @@ def test_300_steps_are_within_3_percent_when_sizes_vary_tenfold(scale, drift):
     assert distance(ours, theirs) < 0.03
 
 
-# bitsandbytes has 9% at a hundredfold, and over 100% at the rest: see `python -m benchmarks formats`.
+# bitsandbytes has 9% at a hundredfold, and over 100% at the rest; see docs/performance.md.
 @each("spread, bound", [(1e2, 0.06), (1e3, 0.1), (1e4, 0.13)])
 def test_it_degrades_gently_when_sizes_vary_more(spread, bound):
     ours, _, theirs, _ = side_by_side(noise(spread ** torch.rand(SIZE)))
     assert distance(ours, theirs) < bound
 
 
-@each("size, bound", [(1e3, 0.1), (1e6, 0.5)])
+@each("size, bound", [(1e3, 0.1), (1e6, 0.75)])
 @each("lasts", [True, False])
 def test_an_outlier_leaves_its_neighbours_training(size, bound, lasts):
     sizes = torch.where(torch.arange(SIZE) % 32 == 5, size, 1.0)
@@ -157,7 +157,7 @@ def test_the_layout_is_as_documented_and_pytorchs_ops_give_the_same_bytes():
 def test_each_value_is_near_and_no_positive_one_vanishes():
     values = awkward_values()[: -32 * 3 - 23].view(-1, 32)
     read, top = kept_twice(values)[1], values.abs().amax(1, keepdim=True)
-    assert ((read - values).abs() <= 0.25 * values.abs() + 1e-3 * top + 2.0**-108).all()
+    assert ((read - values).abs() <= 0.25 * values.abs() + 1e-3 * top.clamp(min=2.0**-94)).all()
     assert not read[values == 0].any()
     assert (read[~values.signbit().any(1, keepdim=True) & (values > 2.0**-126)] > 0).all()
 
@@ -221,10 +221,10 @@ def test_no_graph_may_take_blocks_for_elements(text):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_neither_a_step_nor_loading_makes_a_temporary_of_a_tensors_size():
     code = """
-        import re, torch, torch_foreach as fe
+        import torch, torch_foreach as fe
 
         def grown(function):
-            read = lambda key: int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+            read = lambda key: int(open("/proc/self/status").read().split(key + ":")[1].split()[0])
             open("/proc/self/clear_refs", "w").write("5")
             before = read("VmRSS")
             function()

@@ -65,7 +65,9 @@ def test_the_master_is_the_nearest_value_with_so_many_bits(dtype, bits, kept):
     values = torch.arange(0x3F7F0000, 0x3F820000, dtype=torch.int32).view(torch.float32)
     values = torch.cat([values, -values, values / 1024])
     param, master = stepped_to(values, dtype, bits)
-    gaps = torch.exp2((param if dtype == torch.float16 else master).float().frexp()[1] - 1.0 - kept)
+    gaps = torch.exp2(
+        (values.half() if dtype == torch.float16 else master).float().frexp()[1] - 1.0 - kept
+    )
     assert ((master - values).abs() <= gaps / 2).all()
     assert ((master - values) / gaps).mean().abs() < 1e-3
     assert_nearest(param, master)

@@ -125,7 +125,7 @@ def load(text: str) -> Graph:
         else:
             if head in ROLES:
                 graph.arguments.append(len(graph.nodes))
-            literal = words.pop(0) if head in (*ROLES, *LITERALS, "to") else ""
+            literal = words.pop(0) if head in (*ROLES, *LITERALS, "to", "view") else ""
             graph.nodes.append(Node(head, tuple(map(int, words)), literal))
     return graph
 

@@ -57,10 +57,8 @@ def _evaluate_node(graph: Graph, node: Node, values: list[Any]) -> Any:
         case "widen" | "unpack":
             x = _tensor(value)
             return x.float() if x.is_floating_point() and x.itemsize < 4 else value
-        case "view" if other.is_floating_point():
-            return other.float().view(torch.int32)
         case "view":
-            return other.int().view(torch.float32)
+            return other.view(getattr(torch, node.literal))
         case "highest" | "lowest":
             is_float = other.is_floating_point() or other.is_complex()
             limit = torch.finfo(other.dtype).max if is_float else 0

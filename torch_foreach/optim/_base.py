@@ -281,7 +281,7 @@ class FusedOptimizer(Optimizer):
         """With `plain`, 8-bit state is decoded and master bits are left out, for `torch.optim`."""
         # As hooks, these two work next to PyTorch's own code, inside any hooks of the user's.
         hook = functools.partial(_checkpoint.for_saving, as_floats=plain)
-        with self.register_state_dict_post_hook(hook, prepend=True):  # type: ignore[arg-type]
+        with self.register_state_dict_post_hook(hook, prepend=True):
             return super().state_dict()
 
     @never_compiled

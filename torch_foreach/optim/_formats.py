@@ -4,6 +4,7 @@ The rule is left with the graph that it has for float32 tensors, and so gives th
 docs/formats.md has the layouts.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -31,16 +32,16 @@ class _BFloat16:
 
     def join(self, high: Any, low: Any) -> Any:
         places = low.int() << self.dropped if self.dropped else low.int()
-        joined = _view(_view(high) + places)
+        joined = _view(_view(high, "int32") + places, "float32")
         # An old correction may lead past a zero or an infinity that the user has since written.
         return torch.where(joined.isnan(), high, joined)
 
     def split(self, x: Any, noise: Any) -> tuple[Any, Any]:
-        bits = _view(x)
+        bits = _view(torch.where(x.isnan(), math.nan, x), "int32")  # a payload could carry over
         if self.dropped:
             bits = bits + (127 + (bits >> 8 & 1) if noise is None else (noise * 256).int())
         # A tie goes away from zero, as a correction of +0.5 would not fit.
-        high = torch.where(x.isnan(), x, _view((bits + 0x8000) & -0x10000))
+        high = _view((bits + 0x8000 >> 16).short(), "bfloat16")
         return high, bits >> self.dropped if self.dropped else bits  # which wraps, once stored
 
 
@@ -69,8 +70,8 @@ class _Float16:
         return high, self._correction(x, high).round()
 
 
-def _view(x: Symbol) -> Any:
-    return x.emit("view", x)
+def _view(x: Any, dtype: str) -> Any:
+    return x.emit("view", x, literal=dtype)
 
 
 def formatted(graph: Graph, variant: dict[str, Any]) -> Graph:

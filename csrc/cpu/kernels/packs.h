@@ -93,6 +93,18 @@ Pack<to> convert(const Pack<from>& pack) {
     return Pack<to>::of([&](int i) { return pairs::even(simd::load_uint16(&halves[i])); });
   } else if constexpr (from == F32 && to == BF16) {
     return {pairs::round(split<order>(pack))};
+  } else if constexpr (from == I16 && to == I32) {
+    const auto halves = simd::halves(pack.parts[0]);
+    return Pack<to>::of([&](int i) { return simd::load_int16(&halves[i]); });
+  } else if constexpr (from == I32 && to == I16) {
+    return {simd::low_halves(pack.parts[0], pack.parts[1])};
+#if defined(__AVX2__)
+  } else if constexpr (from == I8 && to == I32) {
+    const auto halves = simd::halves(pack.parts[0]);
+    return Pack<to>::of([&](int i) { return simd::load_int8(&halves[i]); });
+  } else if constexpr (from == I32 && to == I8) {
+    return {simd::low_bytes(pack.parts[0], pack.parts[1])};
+#endif
 #if defined(__F16C__)
   } else if constexpr (from == F16 && to == F32) {
     const auto halves = simd::halves(pack.parts[0]);

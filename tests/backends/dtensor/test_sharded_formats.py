@@ -61,7 +61,7 @@ def test_rows_that_are_not_whole_blocks_keep_floats():
     with pytest.warns(UserWarning, match=r"shape \(96, 50\), keep float32"):
         optimizer = fe.optim.AdamW(params, state_dtype="8bit")
     train(optimizer, range(2), put=like)
-    assert optimizer.state[params[0]]["exp_avg"].dtype == params[0].dtype
+    assert optimizer.state[params[0]]["exp_avg"].dtype == torch.float32
 
 
 @each("shrinks", [True, False])
