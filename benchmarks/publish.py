@@ -1,4 +1,4 @@
-"""Writes a run into the marked parts of docs/performance.md and the README, and draws its chart."""
+"""Writes a run into the marked parts of the docs and the README, and draws its chart."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .chart import draw
 from .harness import HERE, LIMIT, OURS, Result
-from .report import BUDGET, duration, geometric_mean, target
+from .report import BUDGET, OWN_PAGES, duration, geometric_mean, target
 
 TIE = 0.05  # a ratio this near to 1 is within the noise of a run
 HEADLINE = ["add_", "total_norm", "AdamW float32", "AdamW bfloat16", "clip + AdamW + EMA"]
@@ -110,6 +110,16 @@ def filled(path: Path, parts: dict[str, str]) -> str:
 
 
 def publish(machine: str, results: Results, root: Path = HERE.parent) -> None:
+    if shared := {suite: found for suite, found in results.items() if suite not in OWN_PAGES}:
+        publish_shared(machine, shared, root)
+    for suite in results.keys() & OWN_PAGES:
+        path = root / "docs" / f"{suite}.md"
+        part = f"{details(results[suite])}\n\nMeasured on {machine}."
+        path.write_text(filled(path, {suite: part}), encoding="utf-8")
+        print(f"wrote {path}")
+
+
+def publish_shared(machine: str, results: Results, root: Path) -> None:
     tabled = {k: v for k, v in results.items() if k not in (*SWEEPS, "options", "cuda")}
     headline = [r for r in results["core"] + results["optimisers"] if r.case in HEADLINE]
     caption = f"Speed-up over the fastest peer. Measured on {machine}."

@@ -9,6 +9,8 @@ from .harness import LIMIT, OURS, Result
 REGRESSION = 0.85
 # A contender that is a time to stay under, for a cost that has no peer.
 BUDGET = "budget"
+# Suites whose table is on the page of that name, and so can be renewed alone.
+OWN_PAGES = ("formats",)
 
 
 def duration(seconds: float) -> str:

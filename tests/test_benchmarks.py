@@ -77,6 +77,7 @@ def test_a_regression_is_a_ratio_that_fell():
 RESULTS = {suite: [] for suite in command.SUITES} | {
     "core": [result("add_", 0.25, "6x"), result("total_norm", 0.99), result("slow", 2.0)],
     "loops": [result("race", 2.0, "0.95x"), result("with ourselves", 1.2, "0.67x")],
+    "formats": [result("8-bit", 0.8, "1.5x")],
     "features": [Result("import", "after torch", {"ours": 0.2, "budget": 0.15}, "1x")],
     "options": [result(f"option {n}", 1.25 - n / 10) for n in range(12)],
     "sweep": [result("exp", 0.125, "0.95x"), result("sin", 2.0, "0.95x")],
@@ -92,7 +93,8 @@ def test_a_saved_run_loads(tmp_path):
 def publish(tmp_path):
     pytest.importorskip("matplotlib")
     (tmp_path / "docs").mkdir()
-    shutil.copy(ROOT / "docs" / "performance.md", tmp_path / "docs")
+    for page in ("performance", *report.OWN_PAGES):
+        shutil.copy(ROOT / "docs" / f"{page}.md", tmp_path / "docs")
     module = importlib.import_module("benchmarks.publish")
     return lambda: module.publish("a machine", RESULTS, tmp_path)
 
@@ -115,6 +117,7 @@ def test_publishing_shows_misses_ties_and_losses_and_keeps_the_prose(publish, tm
     ):
         assert expected in text
     assert "`option 10`" not in text
+    assert "1.5x **missed**" in page.with_stem("formats").read_text(encoding="utf-8")
     before, *headline, after = readme.read_text().splitlines()
     assert (before, after) == ("before", "after")
     assert "| `add_` | 4.0x |" in headline

@@ -43,6 +43,23 @@ def state_dicts():
             yield name + suffix, sample | {"then": weights(model)}
 
 
+def compact_state_dicts():
+    forms = {
+        "master 32": (bfloat16, {"master_bits": 32}),
+        "master 24, 8-bit": (bfloat16, {"master_bits": 24, "state_dtype": "8bit"}),
+        "float16": (float16, {"master_bits": 32, "state_dtype": "8bit"}),
+    }
+    for name, (dtype, options) in forms.items():
+        param = torch.nn.Parameter(pattern((41, 100), 0).to(dtype))
+        optimizer = fe.optim.AdamW([param], lr=0.125, **options)
+        for phase in BEFORE:
+            param.grad = (pattern(param.shape, phase) * torch.logspace(0, -3, 100)).to(dtype)
+            optimizer.step()
+        sample = {"options": options, "param": param.detach(), "state": optimizer.state_dict()}
+        plain = optimizer.state_dict(plain=True)["state"]
+        yield name, sample | {"plain": plain, "master": optimizer.master_weight(param)}
+
+
 def pickles():
     clipped = {"max_grad_norm": 0.5, "skip_nonfinite": True}
     kinds = {name: getattr(fe.optim, name) for name in fe.optim.__all__ if name != "FusedOptimizer"}
@@ -188,6 +205,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     samples = {
         "state_dicts": dict(state_dicts()),
+        "compact_state_dicts": dict(compact_state_dicts()),
         "pickles": dict(pickles()),
         "stochastic_pickle": stochastic_pickle(),
         "ema_states": dict(ema_states()),

@@ -165,3 +165,14 @@ def test_every_public_name_takes_what_it_took():
             assert set(parameters[1]) <= set(keywords), name
             required = {*positional, *keywords} - set(optional)
             assert required <= {*parameters[0], *parameters[1]} - set(parameters[2]), name
+
+
+@each("name", ["master 32", "master 24, 8-bit", "float16"])
+def test_compact_state_means_what_it_did(name):
+    sample = load("compact_state_dicts")[name]
+    param = torch.nn.Parameter(sample["param"])
+    optimizer = fe.optim.AdamW([param], **sample["options"])
+    optimizer.load_state_dict(sample["state"])
+    assert_identical(optimizer.master_weight(param), sample["master"])
+    assert_identical(optimizer.state_dict(plain=True)["state"], sample["plain"])
+    assert_identical(optimizer.state_dict()["state"], sample["state"]["state"])
