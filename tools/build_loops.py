@@ -45,7 +45,7 @@ OPTIONS: dict[str, list[Keywords]] = {
 
 
 def usual_steps() -> Iterator[tuple[str, Keywords]]:
-    for name in set(fe.optim.__all__) - {"FusedOptimizer"}:
+    for name in set(fe.optim.__all__) - {"FusedOptimizer", "Offload"}:
         for options in OPTIONS.get(name, DECAY):
             yield from ((name, options | form) for form in (FLOAT32, FLOAT32 | CLIPPED, *NARROW))
     for name, options in [("SGD", {"momentum": 0.9}), ("Lion", {}), ("Adam", {})]:

@@ -21,7 +21,7 @@ BEFORE, AFTER = [1, 2, 3], [4, 5]
 
 
 def state_dicts():
-    names = [name for name in fe.optim.__all__ if name != "FusedOptimizer"]
+    names = [name for name in fe.optim.__all__ if name not in ("FusedOptimizer", "Offload")]
     own = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5, "centered": True}}
     own["Adam"] = {"amsgrad": True, "weight_decay": 0.1}
     variants = {
@@ -62,7 +62,11 @@ def compact_state_dicts():
 
 def pickles():
     clipped = {"max_grad_norm": 0.5, "skip_nonfinite": True}
-    kinds = {name: getattr(fe.optim, name) for name in fe.optim.__all__ if name != "FusedOptimizer"}
+    kinds = {
+        name: getattr(fe.optim, name)
+        for name in fe.optim.__all__
+        if name not in ("FusedOptimizer", "Offload")
+    }
     cases = [(name, kind, float32, {}) for name, kind in kinds.items()]
     cases += [
         ("SGD clipped", fe.optim.SGD, float32, clipped | {"momentum": 0.9, "ema": 0.75}),

@@ -1,6 +1,7 @@
 """Every private PyTorch name that the package uses, so that a new torch breaks one file only."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -140,6 +141,26 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
         or len(_global_optimizer_post_hooks)
         or torch.autograd.profiler._is_profiler_enabled
     )
+
+
+current_backward_pass = torch._C._current_graph_task_id  # a nested one has another
+
+
+def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
+    return getattr(scaler, "_scale", None)
+
+
+def is_scalar_node(node: Any) -> bool:
+    """Whether the forward op of this autograd node made one element."""
+    return [
+        math.prod(given.shape) for given in node._input_metadata if not given.is_nested_tensor
+    ] == [1]
+
+
+def factor_of(node: Any) -> Tensor | None:
+    """What a product's node saved as its second operand, unless that is packed away or freed."""
+    saved = getattr(node, "_raw_saved_other", None) if node.name() == "MulBackward0" else None
+    return None if saved is None or saved.unpack_hook is not None else saved.data
 
 
 def mark_as_wrapped(step: F) -> F:

@@ -3,6 +3,7 @@
 from ._adam import Adam, Adamax, AdamW, NAdam, RAdam
 from ._base import FusedOptimizer
 from ._classic import ASGD, SGD, Adadelta, Adagrad, RMSprop, Rprop
+from ._offload import Offload
 from ._recent import LAMB, AdamWScheduleFree, Lion
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "FusedOptimizer",
     "Lion",
     "NAdam",
+    "Offload",
     "RAdam",
     "RMSprop",
     "Rprop",

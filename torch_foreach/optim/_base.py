@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -19,6 +20,7 @@ from .._core.private_torch import (
 )
 from .._ops.api import FUNCTIONS
 from . import _checkpoint, _step, _storage
+from ._backward import Backward, stepping_in_backward
 from ._ema import EMA
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
 from ._ranks import is_distributed
@@ -234,6 +236,8 @@ class FusedOptimizer(Optimizer):
         """Updates every parameter that has a gradient. Returns what `closure` returns."""
         loss = None
         if closure is not None:
+            if isinstance(closure, Backward):
+                return closure.run(self._start_parts())
             with torch.enable_grad():
                 loss = closure()
         # The usual step is one native call.
@@ -259,6 +263,42 @@ class FusedOptimizer(Optimizer):
         if is_step_observed(self) and type(self).step is FusedOptimizer.step:
             return _observed_step(self, *args, **kwargs)
         return self._take_step(*args, **kwargs)
+
+    def step_in_backward(self) -> AbstractContextManager[None]:
+        """The backward pass inside it is also one `step()`, and leaves every `.grad` None.
+
+        Each gradient is used and freed soon after it is made. To accumulate gradients, put only
+        the last backward pass inside.
+
+        >>> model = torch.nn.Linear(4, 1)
+        >>> optimizer = fe.optim.AdamW(model.parameters())
+        >>> with optimizer.step_in_backward():
+        ...     model(torch.ones(4)).backward()
+        """
+        self._check_parts_in_backward()
+        return stepping_in_backward(self)
+
+    def _check_parts_in_backward(self) -> None:
+        reasons = {
+            "max_grad_norm": self.max_grad_norm is not None,
+            "skip_nonfinite": self.skip_nonfinite,
+            "grad_norm_group": self.grad_norm_group is not None,
+            "differentiable": self.defaults.get("differentiable"),
+            "its own step method": not self._has_usual_step(),
+        }
+        for reason in filter(reasons.get, reasons):
+            raise RuntimeError(
+                f"foreach.{type(self).__name__}: step_in_backward cannot go with {reason}, which "
+                "needs all the gradients before any parameter moves; call backward() and step()"
+            )
+
+    def _has_usual_step(self) -> bool:
+        return type(self).step is FusedOptimizer.step
+
+    def _start_parts(self) -> _step.Parts:
+        if self._ema is None:
+            return _step.Parts(self, None, 0.0)
+        return _step.Parts(self, self._ema._share(self), self._ema._decay)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As PyTorch's, but in one native call, and with no break in a compiled graph."""

@@ -158,11 +158,14 @@ class Adagrad(BuiltIn):
     ) -> None:
         super().__init__(params, checked(locals()), **common)
         # The state is made now, as in PyTorch, so that it can be shared before a step.
+        zeros = _storage.zeros_for(self, self.param_groups, lambda param: True)
         for group in self.param_groups:
             for param in group["params"]:
                 mastered = _storage.master_dtype(self, param, group) is not None
-                keys = (*self.state_keys(group), *_storage.own_keys(self, group, mastered))
-                self.state[param] = {k: _storage.new_state(self, k, param, group) for k in keys}
+                self.state[param] = {
+                    key: _storage.new_state(self, key, param, group, zeros)
+                    for key in _storage.keys_of(self, group, mastered)
+                }
 
     def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
         state = super().initial_state(key, param, group)

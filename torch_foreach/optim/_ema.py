@@ -62,6 +62,22 @@ class Work(NamedTuple):
 
         return Work(*map(kept, self, (self.values, self.values, self.originals, self.originals)))
 
+    def divided(self, groups: list[Sequence[Tensor]]) -> tuple[list[Any], "Work"]:
+        """For a step of these groups of parameters: the averages to move within each one's pass,
+        or None if it has a parameter without one; and the work that is left."""
+        if [len(group) for group in groups] == [len(self.values)] and all(
+            map(operator.is_, groups[0], self.values)
+        ):
+            return [self.averages], Work([], [], self.copies, self.originals)
+        left = {id(value): position for position, value in enumerate(self.values)}
+        shares: list[Any] = []
+        for group in groups:
+            ids = [id(parameter) for parameter in group]
+            is_ours = len(set(ids)) == len(ids) and all([key in left for key in ids])
+            shares.append([self.averages[left.pop(key)] for key in ids] if is_ours else None)
+        averages, values = ([tensors[i] for i in left.values()] for tensors in self[:2])
+        return shares, Work(averages, values, self.copies, self.originals)
+
     def fits(self) -> bool:
         """Whether no tensor has been resized, converted or moved in place."""
         ours, theirs = self.averages + self.copies, self.values + self.originals
@@ -241,26 +257,14 @@ class EMA:
         users[at].time, users[at].has_stepped = next(_CLOCK), True
         return left
 
-    def _divide(self, optimizer: Any, groups: list[Sequence[Tensor]]) -> tuple[list[Any], Work]:
-        """For a step of these groups of parameters: the averages to move within each one's pass,
-        or None if it has a parameter without one; and the work that is left."""
+    def _share(self, optimizer: Any) -> Work:
+        """What falls to this optimiser, in the step that it is starting."""
         work = self._current()
         if len(self._users) > 1:
             work = work.without(self._left_to_others(optimizer, work))
         elif self._users:
             self._users[0].has_stepped = True
-        if [len(group) for group in groups] == [len(work.values)] and all(
-            map(operator.is_, groups[0], work.values)
-        ):
-            return [work.averages], Work([], [], work.copies, work.originals)
-        left = {id(value): position for position, value in enumerate(work.values)}
-        shares: list[Any] = []
-        for group in groups:
-            ids = [id(parameter) for parameter in group]
-            is_ours = len(set(ids)) == len(ids) and all([key in left for key in ids])
-            shares.append([work.averages[left.pop(key)] for key in ids] if is_ours else None)
-        averages, values = ([tensors[i] for i in left.values()] for tensors in work[:2])
-        return shares, Work(averages, values, work.copies, work.originals)
+        return work
 
     @contextmanager
     def applied(self) -> Iterator[None]:

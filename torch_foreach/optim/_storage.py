@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core.native import native
 from .._eager.packing import BLOCK, BLOCK_BYTES
+from .._ops.api import FUNCTIONS
 from .._ops.routines.creation import empty_like
 from .._tracing.fuse import kernel
 from ._formats import (
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 VERSION_KEY, VERSION = "format_version", 1  # in each group that has a format
 LEAST_PACKED = 4096  # smaller tensors, such as biases and norms, save little and are sensitive
+
+Zeros = dict[str, dict[int, Tensor]]  # by key, and then by the identity of the parameter
 
 
 def has_format(optimizer: "FusedOptimizer", group: Group) -> bool:
@@ -58,9 +61,10 @@ def low_dtype(optimizer: "FusedOptimizer", group: Group) -> torch.dtype:
     return LOW_DTYPES[optimizer._keyword(group, "master_bits")]
 
 
-def own_keys(optimizer: "FusedOptimizer", group: Group, mastered: bool) -> tuple[str, ...]:
-    """The state that the formats add to the rule's."""
-    return ((COUNT,) if packed_keys(optimizer, group) else ()) + ((LOW,) if mastered else ())
+def keys_of(optimizer: "FusedOptimizer", group: Group, mastered: bool) -> tuple[str, ...]:
+    """The rule's state, and then what the formats add."""
+    count = (COUNT,) if packed_keys(optimizer, group) else ()
+    return (*optimizer.state_keys(group), *count, *((LOW,) if mastered else ()))
 
 
 def blocks_shape(shape: Any) -> tuple[int, ...]:
@@ -196,8 +200,51 @@ def packs(
     return is_usual and key in packed_keys(optimizer, group) and suits_blocks(param)
 
 
-def new_state(optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group) -> Tensor:
+def zeros_for(
+    optimizer: "FusedOptimizer", groups: list[Group], is_wanted: Callable[[Tensor], bool]
+) -> Zeros:
+    """The missing state that starts as zeros, cleared a list at a time. Such a call is shared out
+    as the step is, so each page is first touched, and so placed, by the thread that will use it."""
+    if is_dynamo_compiling():
+        return {}
+    zeros: Zeros = {}
+    for group in groups:
+        for param in filter(is_wanted, group["params"]):
+            mastered, state = master_dtype(optimizer, param, group), optimizer.state.get(param, {})
+            for key in keys_of(optimizer, group, mastered is not None):
+                if state.get(key) is None and native.are_plain(param):
+                    model = _zero_model(optimizer, key, param, group)
+                    if model is not None:
+                        zeros.setdefault(key, {})[id(param)] = empty_like(
+                            [model[0]], dtype=model[1]
+                        )[0]
+    for tensors in zeros.values():
+        FUNCTIONS["zero_"](list(tensors.values()))
+    return zeros
+
+
+def _zero_model(
+    optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group
+) -> tuple[Tensor, torch.dtype] | None:
+    """A tensor with the layout of this state, and its dtype, if it is known to start as zeros."""
+    if key == LOW:
+        return param, low_dtype(optimizer, group)
+    if key not in optimizer._rule.tensors or not is_built_in(type(optimizer).initial_state):
+        return None
+    start = optimizer.initial_state(key, param.new_ones(()), group)  # a copy of it is not zero
+    if start:
+        return None
+    if packs(optimizer, key, param, group, start.expand(param.shape)):
+        return start.expand(blocks_shape(param.shape)), torch.uint8
+    return param, start.dtype
+
+
+def new_state(
+    optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group, zeros: Zeros | None = None
+) -> Tensor:
     """`initial_state` in its format."""
+    if zeros and id(param) in zeros.get(key, ()):
+        return zeros[key].pop(id(param))
     if key == COUNT:
         return torch.zeros((), dtype=torch.int64, device="cpu")
     if key == LOW:

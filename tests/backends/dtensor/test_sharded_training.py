@@ -346,3 +346,18 @@ def test_a_compiled_step_follows_one_process():
         nn.utils.clip_grad_norm_(alone, 1.0)
         theirs.step()
     assert_close(changes(params, start), changes(alone, start), rtol=1e-9, atol=0)
+
+
+@each("parallel", ["DDP", "FSDP"])
+@on_every_rank
+def test_a_step_in_backward_waits_for_the_reduced_gradients(parallel):
+    alone = network()
+    model = PARALLEL[parallel][0](copy.deepcopy(alone))
+    ours, theirs = fe.optim.AdamW(model.parameters()), torch.optim.AdamW(alone.parameters())
+    for batch in sample((2, 8, 5), torch.float64):
+        with pytest.warns(UserWarning, match="saves no memory"), ours.step_in_backward():
+            backward(model, batch, line())
+        assert all(param.grad is None for param in model.parameters())
+        backward(alone, batch)
+        theirs.step()
+    assert_close(snapshot(model), snapshot(alone), rtol=1e-9, atol=1e-14)

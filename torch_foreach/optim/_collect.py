@@ -1,0 +1,211 @@
+"""From an optimiser's groups to the arguments of its fused update."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._core.native import native
+from .._core.private_torch import version_of
+from . import _storage
+from ._formats import COUNT, LOW, MASTER_BITS, MASTER_DTYPE, MASTERED, PACKED_KEYS
+from ._options import Group, plain
+from ._reading import ENTRIES, STATE_KEYS, learn
+from ._rounding import GOLDEN
+from ._threads import warn_of_one_thread
+
+if TYPE_CHECKING:
+    from ._base import FusedOptimizer
+
+# The lists and scalars for one call of `Rule.update`. Its first lists are `param`, `grad`, `ema`
+# and the master bits.
+Batch = tuple[tuple[Any, ...], dict[str, Any]]
+Added = list[tuple[Tensor, str, int | None]]  # state that a step made, and its parameter's version
+
+_PLAIN = frozenset((float, int, bool, type(None)))  # far quicker to rule out than `isinstance`
+_MOST_READINGS = 64
+_NAMES = "option.names"  # so that a reading fits no group with further options
+
+
+def batches_of(optimizer: "FusedOptimizer", groups: list[Group], added: Added) -> list[Batch]:
+    """For the parameters of these groups that have a gradient. It makes any missing state."""
+    batches = None if is_dynamo_compiling() else _collect(optimizer, groups)
+    return _collect_slowly(optimizer, groups, added) if batches is None else batches
+
+
+def part_of(batch: Batch, entries: list[int]) -> Batch:
+    def pick(value: Any) -> Any:
+        return [value[at] for at in entries] if isinstance(value, (list, tuple)) else value
+
+    return tuple([pick(x) for x in batch[0]]), {key: pick(x) for key, x in batch[1].items()}
+
+
+def _options(optimizer: "FusedOptimizer", group: Group) -> Group:
+    """The update's keywords for one group, as far as they follow from the group alone."""
+    keywords, options = optimizer._rule.keywords, optimizer.options(group)
+    for key, value in options.items():
+        if type(value) not in _PLAIN:
+            is_vector = isinstance(value, Tensor) and value.dim()
+            options[key] = value.reshape(()) if is_vector else plain(value)
+    if "maximize" not in keywords and group.get("maximize"):
+        options["grad.negated"] = True
+    if optimizer._keyword(group, "rounding") == "stochastic":
+        options["rounding.key"] = seed_for(optimizer, group)
+        options["rounding.count"] = group.get("rounding_step", 0)
+    if packed := _storage.packed_keys(optimizer, group):
+        options[PACKED_KEYS] = " ".join(packed)
+    return options
+
+
+def _flattened(optimizer: "FusedOptimizer", group: Group) -> Group:
+    """All that `native.collect` needs to know about a group."""
+    options = _options(optimizer, group)
+    if "first" in optimizer._rule.keywords:
+        options.setdefault("first", 0)
+    if "rounding.key" in options:
+        options[ENTRIES] = None
+    if (bits := optimizer._keyword(group, "master_bits")) is not None:
+        options[MASTER_BITS] = f"{bits:d}"
+    keys = _storage.keys_of(optimizer, group, mastered=False)
+    return options | {STATE_KEYS: " ".join(keys)}
+
+
+def _collect(optimizer: "FusedOptimizer", groups: list[Group]) -> list[Batch] | None:
+    """One native call for all groups, which joins those that run the same graph. None for rare
+    cases: new or old-style state, complex or sparse tensors, a list as an option."""
+    if not optimizer._readings:
+        warn_of_one_thread(optimizer)
+    kind = optimizer.rounding, optimizer.master_bits, optimizer.state_dtype
+    readings = optimizer._readings.setdefault(kind, [])
+    while optimizer._reads_plainly:
+        found = native.collect(optimizer.state, groups, readings)
+        if not isinstance(found, dict):
+            return found
+        if optimizer._keyword(found, "rounding") == "stochastic" and "rounding_seed" not in found:
+            break  # its seed is yet to be computed
+        reading = learn(optimizer._rule, found, lambda group: _flattened(optimizer, group))
+        if reading is None or len(readings) == _MOST_READINGS:
+            optimizer._reads_plainly = False
+        else:
+            readings.append(reading)
+
+    # A subclass may compute its options in any way, so the engine gets the results as groups.
+    given, groups, readings = groups, [], optimizer._readings.setdefault(None, [])
+    for group in given:
+        options = _flattened(optimizer, group)
+        groups.append(options | {"params": group["params"], _NAMES: " ".join(options)})
+    while isinstance(found := native.collect(optimizer.state, groups, readings), dict):
+        reading = learn(
+            optimizer._rule, found, lambda g: {key: g[key] for key in g[_NAMES].split()}
+        )
+        if reading is None:
+            return None
+        readings[:] = [*readings[-len(groups) - _MOST_READINGS :], reading]
+    return found
+
+
+def _collect_slowly(optimizer: "FusedOptimizer", groups: list[Group], added: Added) -> list[Batch]:
+    batches, offset = [], 0
+    zeros = _storage.zeros_for(optimizer, groups, lambda param: param.grad is not None)
+    for group in groups:
+        options = _options(optimizer, group)
+        parts: dict[torch.dtype | None, list[int]] = {dtype: [] for dtype in (*MASTERED, None)}
+        for at, param in enumerate(group["params"]):
+            if param.grad is not None:
+                parts[_storage.master_dtype(optimizer, param, group)].append(at)
+        for dtype, entries in parts.items():
+            if entries:
+                lists, own = _batch(optimizer, group, entries, dtype, dict(options), zeros, added)
+                if "rounding.key" in options:
+                    own[ENTRIES] = [offset + at for at in entries]
+                batches.append((lists, own))
+        offset += len(group["params"])
+    return batches
+
+
+def _batch(
+    optimizer: "FusedOptimizer",
+    group: Group,
+    entries: list[int],
+    master_dtype: torch.dtype | None,
+    options: Group,
+    zeros: _storage.Zeros,
+    added: Added,
+) -> Batch:
+    rule, mastered = optimizer._rule, master_dtype is not None
+    keys = _storage.keys_of(optimizer, group, mastered)
+    rows = [_row(optimizer, group, at, keys, zeros, added) for at in entries]
+    first, params, grads, *columns = [[row[k] for row in rows] for k in range(len(rows[0]))]
+    state = dict(zip(keys, columns, strict=True))
+    lists = (params, grads, None, *[state.pop(key, None) for key in (LOW, *rule.tensors)])
+    if "first" in rule.keywords and "first" not in options:
+        options["first"] = first
+    if mastered:
+        options[MASTER_BITS] = str(optimizer._keyword(group, "master_bits"))
+        options[MASTER_DTYPE] = master_dtype
+    return lists, options | state
+
+
+def _row(
+    optimizer: "FusedOptimizer",
+    group: Group,
+    index: int,
+    keys: tuple[str, ...],
+    zeros: _storage.Zeros,
+    added: Added,
+) -> list[Any]:
+    """Whether a parameter's state is new; the parameter, its gradient and its state."""
+    name, param = type(optimizer).__name__, group["params"][index]
+    grad = param.grad
+    if grad.layout != torch.strided:
+        refuse_sparse(optimizer, index)
+        grad = grad.to_dense()
+    state = optimizer.state[param] if keys else {}
+    ruled = [key for key in keys if key not in (COUNT, LOW)]
+    missing = [key for key in ruled if state.get(key) is None]
+    lost = [key for key in missing if key not in optimizer._optional_state]
+    if lost and len(missing) < len(ruled):
+        raise RuntimeError(
+            f"foreach.{name}: the state of params[{index}] lacks {lost[0]!r}; "
+            "to start it afresh, clear all of it"
+        )
+    for key in keys:
+        if state.get(key) is None:
+            entry = param, key, version_of(param)
+            state[key] = _storage.new_state(optimizer, key, param, group, zeros)
+            added.append(entry)
+        elif not isinstance(state[key], Tensor):
+            state[key] = optimizer.initial_state(key, param, group).fill_(state[key])
+    if LOW in keys and state[LOW].dtype != _storage.low_dtype(optimizer, group):
+        raise RuntimeError(
+            f"foreach.{name}: master_bits has changed since params[{index}] got its state; "
+            "to convert it, call load_state_dict(state_dict())"
+        )
+    tensors = [param, grad.resolve_conj(), *[state[key] for key in keys]]
+    return [1 if missing else 0, *[as_real(x) for x in tensors]]
+
+
+def refuse_sparse(optimizer: "FusedOptimizer", index: int) -> None:
+    if not optimizer.accepts_sparse:
+        name = type(optimizer).__name__
+        raise RuntimeError(
+            f"foreach.{name}: params[{index}] has a sparse gradient, "
+            f"and {name} does not support sparse gradients"
+        )
+
+
+def as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+def seed_for(optimizer: "FusedOptimizer", group: Group) -> int:
+    """A group that is added to a resumed run takes the seed that the run was saved with."""
+    if "rounding_seed" in group:
+        return group["rounding_seed"]
+    if group.get("seed") is not None and "seed" not in optimizer._rule.keywords:
+        return group["seed"] * GOLDEN % 2**62
+    for other in optimizer.param_groups:
+        if "rounding_seed" in other and other.get("seed") is None:
+            return other["rounding_seed"]
+    return optimizer.seed * GOLDEN % 2**62
