@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,17 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_threshold, 32 << 20)  # where glibc's own adjustment ends
+
+
+@contextlib.contextmanager
+def keeping_large_blocks() -> Iterator[None]:
+    """As `keep_freed_memory`, for tensors of any size."""
+    mmap_max, mallopt = -4, getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+    mallopt(mmap_max, 0)
+    try:
+        yield
+    finally:
+        mallopt(mmap_max, 65536)  # its default
 
 
 def tensors(workload: str, dtype: torch.dtype = torch.float32) -> list[Tensor]:

@@ -14,15 +14,17 @@ from torch import Tensor
 import torch_foreach as fe
 
 from .core import deepspeed_adam
-from .harness import OURS, Contenders, Result, interleaved, parameters, peak_megabytes
+from .harness import OURS, Result, interleaved, keeping_large_blocks, parameters, peak_megabytes
 
 JOBS = {
     "host job, float32 moments": ({"master_bits": 32}, "1.1x"),
     "host job, 8-bit moments": ({"master_bits": 32, "state_dtype": "8bit"}, "1.6x"),
 }
+COMPACT = {"master_bits": 24, "state_dtype": "8bit"}
 IN_BACKWARD = {
-    "in backward, float32": (torch.float32, {}),
-    "in backward, master 24, 8-bit": (torch.bfloat16, {"master_bits": 24, "state_dtype": "8bit"}),
+    "in backward, float32": (torch.float32, {}, True),
+    "in backward, master 24, 8-bit": (torch.bfloat16, COMPACT, True),
+    "in backward, master 24, 8-bit, untied": (torch.bfloat16, COMPACT, False),
 }
 PIECE = 1 << 18  # elements, whose float32 gradients stay in the cache
 
@@ -97,18 +99,24 @@ def host_job(keywords: dict[str, Any]) -> tuple[dict[str, float], dict[str, str]
     return seconds, bytes_at_peak(makers, 4 * count, count)
 
 
-def in_backward(dtype: torch.dtype, keywords: Any) -> tuple[dict[str, float], dict[str, str]]:
+def in_backward(
+    dtype: torch.dtype, keywords: Any, is_tied: bool
+) -> tuple[dict[str, float], dict[str, str]]:
     """A whole iteration on 16 tokens, so that activations take little time and memory."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    model, tokens = GPT2LMHeadModel(GPT2Config()).to(dtype), torch.randint(50_000, (1, 16))
+    model, tokens = (
+        GPT2LMHeadModel(GPT2Config(tie_word_embeddings=is_tied)).to(dtype),
+        torch.randint(50_000, (1, 16)),
+    )
 
     def make(is_inside: bool) -> Callable[[], None]:
         optimizer = fe.optim.AdamW(model.parameters(), lr=1e-5, **keywords)
 
         def inside() -> None:
+            loss = model(tokens, labels=tokens).loss
             with optimizer.step_in_backward():
-                model(tokens, labels=tokens).loss.backward()
+                loss.backward()
 
         def separate() -> None:
             model(tokens, labels=tokens).loss.backward()
@@ -118,9 +126,11 @@ def in_backward(dtype: torch.dtype, keywords: Any) -> tuple[dict[str, float], di
         return inside if is_inside else separate
 
     makers = {OURS: lambda: make(True), "separate step": lambda: make(False)}
-    contenders: Contenders = {name: make() for name, make in makers.items()}
-    seconds, count = interleaved(contenders), model.num_parameters()
-    return seconds, bytes_at_peak(makers, count * dtype.itemsize, count)
+    count = model.num_parameters()
+    make(True)()  # whatever is loaded once is not counted
+    notes = bytes_at_peak(makers, count * dtype.itemsize, count)
+    with keeping_large_blocks():
+        return interleaved({name: make() for name, make in makers.items()}, rounds=15), notes
 
 
 def run(wanted: Any) -> Iterator[Result]:

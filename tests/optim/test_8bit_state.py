@@ -39,7 +39,7 @@ def test_300_steps_are_within_3_percent_when_sizes_vary_tenfold(scale, drift):
     assert distance(ours, theirs) < 0.03
 
 
-# bitsandbytes has 9% at a hundredfold, and over 100% at the rest; see docs/performance.md.
+# bitsandbytes has 16% at a hundredfold, and 30% at a thousandfold; see docs/formats.md.
 @each("spread, bound", [(1e2, 0.06), (1e3, 0.1), (1e4, 0.13)])
 def test_it_degrades_gently_when_sizes_vary_more(spread, bound):
     ours, _, theirs, _ = side_by_side(noise(spread ** torch.rand(SIZE)))

@@ -15,7 +15,7 @@ from . import _step
 from ._backward import Backward, stepping_in_backward
 from ._base import FusedOptimizer, Params
 from ._collect import refuse_sparse
-from ._ema import EMA
+from ._ema import EMA, Work
 from ._link import Link
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group
 
@@ -252,7 +252,8 @@ class _Transfers(AbstractContextManager["_Transfers"]):
         self._owner, self._parts = owner, None
         self._coming: deque[list[tuple[Link, list[Tensor], Callable[[], list[Tensor]]]]] = deque()
         ema = None if is_trial else owner.ema
-        self._averages, decay = (None, 0.0) if ema is None else (ema._share(owner), ema.decay)
+        self._averages: Work | None = None if ema is None else ema._share(owner)
+        decay = 0.0 if ema is None else ema.decay
         if owner._takes_parts():
             work = self._averages
             if work is not None:  # an average that is on the host moves within the pass
@@ -266,7 +267,7 @@ class _Transfers(AbstractContextManager["_Transfers"]):
 
     def take(self, params: Sequence[Tensor]) -> None:
         self._owner._refresh(params)
-        shares = list(self._owner._by_link(params))
+        shares: list[Any] = list(self._owner._by_link(params))
         self._coming.append(
             [(link, own, link.download([p.grad for p in own])) for link, own in shares]
         )
