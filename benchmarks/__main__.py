@@ -17,7 +17,17 @@ from . import report
 from .harness import HERE, Result, keep_freed_memory
 
 SUITES = [
-    *("core", "optimisers", "formats", "offload", "loops", "options", "features", "movement"),
+    *(
+        "core",
+        "optimisers",
+        "formats",
+        "offload",
+        "recent",
+        "loops",
+        "options",
+        "features",
+        "movement",
+    ),
     *("sweep", "sweep_1_thread", "examples", "distributed"),
 ]
 ON_REQUEST = ["cuda"]  # not part of `all`

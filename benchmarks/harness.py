@@ -23,6 +23,7 @@ HERE = Path(__file__).parent
 SHAPES = {k: v["shapes"] for k, v in json.loads((HERE / "workloads.json").read_text()).items()}
 WORKLOADS = list(SHAPES)
 SHAPES["large"] = [[4096, 4096]]
+SHAPES["block"] = [[768, 768], [768, 3072], [3072, 768]]
 SHAPES["matrices"] = [[2048, 2048], [3000, 1000], [768, 3072]]
 
 OURS, LIMIT = "ours", "limit"

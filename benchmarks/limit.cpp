@@ -34,3 +34,11 @@ extern "C" void move_5(int64_t n, int threads, Words a, Words b, Words c, Words 
 #pragma omp parallel for simd num_threads(threads)
   for (int64_t i = 0; i < n; ++i) a[i] += b[i], c[i] += b[i], d[i] += b[i], e[i] += b[i];
 }
+
+// Reads six and writes five back, as Adan does.
+extern "C" void move_6(int64_t n, int threads, Words a, Words b, Words c, Words d, Words e,
+                       Words f) {
+#pragma omp parallel for simd num_threads(threads)
+  for (int64_t i = 0; i < n; ++i)
+    a[i] += b[i], c[i] += b[i], d[i] += b[i], e[i] += b[i], f[i] += b[i];
+}

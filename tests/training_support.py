@@ -5,7 +5,8 @@ import io
 import torch
 from support import OPTIMIZERS, sample
 
-SHARED = [name for name in OPTIMIZERS if hasattr(torch.optim, name)]
+# PyTorch's other two take only matrices, or only sparse gradients: see test_matrices.py.
+SHARED = [x for x in OPTIMIZERS if hasattr(torch.optim, x) and x not in ("Muon", "SparseAdam")]
 
 
 def network(dtype=torch.float64):

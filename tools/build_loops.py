@@ -35,17 +35,18 @@ DECAY = [{"weight_decay": 0}, {"weight_decay": 0.1}]
 CLIPPED = {"max_grad_norm": 1.0}  # `maximize` scales the gradient too, and so has the same loop
 OPTIONS: dict[str, list[Keywords]] = {
     "Adam": [*DECAY, {"amsgrad": True}],
-    "AdamW": [{}, {"amsgrad": True}],
+    "AdamW": [{}, {"amsgrad": True}, {"cautious": True}],
     "SGD": [
         a | b for a in ({}, {"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}) for b in DECAY
     ],
     "RMSprop": [*DECAY, {"momentum": 0.9}, {"centered": True}],
     "Rprop": [{}],
+    "SparseAdam": [{}],
 }
 
 
 def usual_steps() -> Iterator[tuple[str, Keywords]]:
-    for name in set(fe.optim.__all__) - {"FusedOptimizer", "Offload"}:
+    for name in set(fe.optim.__all__) - {"FusedOptimizer", "Offload", "stage"}:
         for options in OPTIONS.get(name, DECAY):
             yield from ((name, options | form) for form in (FLOAT32, FLOAT32 | CLIPPED, *NARROW))
     for name, options in [("SGD", {"momentum": 0.9}), ("Lion", {}), ("Adam", {})]:

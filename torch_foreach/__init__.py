@@ -22,6 +22,7 @@ from ._ops.routines.creation import (
 )
 from ._ops.routines.movement import flatten, flip, pad, take, unflatten
 from ._ops.routines.rows import mm, rms_norm, softmax
+from ._tracing.beyond import list_max, list_sum
 from ._tracing.fuse import fuse
 from ._tracing.symbol import FuseError
 from .optim._ema import EMA
@@ -39,6 +40,8 @@ __all__ = [
     "explain",
     "fuse",
     "get_total_norm",
+    "list_max",
+    "list_sum",
     "optim",
     "zeros",
     "ones",

@@ -164,6 +164,10 @@ class Compiler {
       case Kind::Like:
         require_fit(node.inputs[0], type.dtype);
         return type.is_scalar() ? as(first, type.dtype) : spread(first, type.dtype);
+      // Of a staged graph's program only the types are used.
+      case Kind::Along: return spread(first, type.dtype);
+      case Kind::Size: return constant(int64_t{1});
+      case Kind::Across:
       case Kind::Widen: return first;
       case Kind::View:
         return add({Value::Kind::View, type.dtype, {as(first, types_[node.inputs[0]].dtype)}});

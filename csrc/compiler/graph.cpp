@@ -145,6 +145,14 @@ class Parser {
       add(Kind::Widen, 1);
     } else if (head == "pack") {
       add(Kind::Pack, 3);
+    } else if (head == "along" || head == "size") {
+      word();
+      const Node& node = add(head == "size" ? Kind::Size : Kind::Along, 1);
+      require(head == "size" || graph_.nodes[node.inputs[0]].reduces(), "that is no reduction");
+    } else if (head == "list_sum" || head == "list_max") {
+      add(Kind::Across, 1);
+    } else if (head == "stage") {
+      add(Kind::Across, 1 + std::ranges::count(word(), ','));
     } else if (head == "int") {
       add(Kind::Number, 0).number = number<int64_t>();
     } else if (head == "float") {
@@ -241,6 +249,7 @@ void analyse(Graph& graph) {
     if (node->kind == Kind::Argument) graph.used.insert(graph.used.begin(), node->argument);
     const bool names_dtype = node->kind == Kind::To || node->kind == Kind::View;
     if (names_dtype && !native_dtype(node->dtype)) graph.native = false;
+    graph.staged |= node->kind >= Kind::Along;
     steps += node->kind == Kind::Apply;
     assigns += graph.ordered && node->kind == Kind::Assign;
   }

@@ -23,6 +23,10 @@
 //   view DTYPE V      the bits of the tensor V as another dtype of their size
 //   unpack W V        the list W, widened. A uint8 one is decoded, to V's shape; see core/packed.h
 //   pack V N W        V as the list W stores it, in step N. It can only be written to W
+//   along K,D... V    the reduction V over these dimensions only, which it keeps if K is 1
+//   size WHICH V      V's numel, its ndim, or the length of one dimension
+//   list_sum V, list_max V         the scalar V, reduced over all the entries
+//   stage NAME,KEY... V W...       a Python function of the list V, with these keywords
 //   return V          makes an output list
 //   write V W         stores V in the argument W, after everything has been read
 //   dims D..., keepdim             the one returned reduction covers these dimensions only
@@ -65,7 +69,10 @@ struct Node {
     Lowest,
     View,
     Unpack,
-    Pack
+    Pack,
+    Along,  // this and the rest make a graph staged
+    Size,
+    Across
   };
 
   Kind kind;
@@ -110,6 +117,7 @@ struct Graph {
   std::vector<int> written;  // arguments
   ArgumentSet packable = 0;  // those that may hold blocks
   int outputs = 0;
+  bool staged = false;           // Python cuts it into simpler graphs; see _core/stages.py
   bool native = true;            // it names no dtype that the kernels lack
   bool tolerates_alias = false;  // its destination may be the very tensor that it reads
   bool fills = false;            // it writes one value everywhere

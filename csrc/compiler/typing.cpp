@@ -64,6 +64,9 @@ class Inference {
       case Kind::Widen:
         return is_floating(input(0).dtype) ? converted(input(0), compute_type(input(0).dtype))
                                            : TypedNode{input(0)};
+      case Kind::Along: return {{input(0).dtype, Category::Dimensioned, Level::Element}};
+      case Kind::Size: return {{DType::I64, Category::Number, Level::Entry}};
+      case Kind::Across: return converted(input(0), input(0).dtype);
       case Kind::As: return converted(input(0), input(1).dtype);
       case Kind::Highest:
       case Kind::Lowest: return {{wide_type(input(0).dtype), Category::Number}};

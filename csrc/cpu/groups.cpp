@@ -6,6 +6,7 @@
 #include "cpu/library.h"
 #include "cpu/loops.h"
 #include "cpu/scalars.h"
+#include "cpu/short_groups.h"
 #include "cpu/split.h"
 #include "cpu/strided.h"
 #include "cpu/sums.h"
@@ -112,10 +113,10 @@ int execute_groups(Plan& plan, std::span<const Row> rows) {
   std::vector<GroupedRow> jobs;
   jobs.reserve(rows.size());
   Split split(rows.size());
-  std::vector<const Row*> sums;
+  std::vector<const Row*> sums, brief;
   for (const Row& row : rows) {
-    if (sums_columns(plan, row)) {
-      sums.push_back(&row);
+    if (const bool is_sum = sums_columns(plan, row); is_sum || has_short_groups(row)) {
+      (is_sum ? sums : brief).push_back(&row);
       continue;
     }
     const GroupedRow& job = jobs.emplace_back(plan, row);
@@ -129,7 +130,7 @@ int execute_groups(Plan& plan, std::span<const Row> rows) {
     });
   });
   for (GroupedRow& job : jobs) job.merge_pieces();
-  return std::max(threads, sum_columns(plan, sums));
+  return std::max({threads, sum_columns(plan, sums), reduce_short_groups(plan, brief)});
 }
 
 }  // namespace foreach

@@ -423,7 +423,13 @@ class Planner {
 
 }  // namespace
 
-PlannedCall plan_call(const Call& call) { return Planner(call).run(); }
+PlannedCall plan_call(const Call& call) {
+  if (!call.graph.staged) return Planner(call).run();
+  for (int a : call.graph.written) {
+    for (size_t entry = 0; entry < call.entries; ++entry) check_destination(call, a, entry);
+  }
+  return {.sharing = call.graph.written.empty() ? std::vector<Sharing>() : find_sharing(call)};
+}
 
 const Program* program_of(const Call& call, size_t entry) {
   Signature signature = blank_signature(call);

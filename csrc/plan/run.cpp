@@ -160,9 +160,13 @@ class Run {
 
 }  // namespace
 
-Results run(const Call& call) { return Run(call).finish(); }
+Results run(const Call& call) {
+  if (call.graph.staged) return Host::instance->run_whole("staged", call, plan_call(call));
+  return Run(call).finish();
+}
 
 Results differentiate(const Call& call) {
+  if (call.graph.staged) return run(call);
   // A call that writes is planned to raise before anything is written, and to find shared memory.
   const PlannedCall planned = call.graph.written.empty() ? PlannedCall() : plan_call(call);
   return Host::instance->run_whole("differentiate", call, planned);

@@ -101,10 +101,13 @@ def test_every_optimiser_is_near_its_float32_run(name):
     assert_same(found[:1], expected[:1])  # a small tensor keeps float32
     for a, e, x in zip(found[1:3], expected[1:], start[1:], strict=False):
         assert distance(a, e, x.detach()) < (0.06 if name == "Lion" else 0.02)  # signs flip
-    wide = {"z", "ax", "step_size", "slow"}
+    wide = {"z", "ax", "step_size", "slow", "exp_avg_slow", "s", "p0"}
     for key, x in optimizer.state[params[2]].items():
-        assert not x.dim() or (x.dtype, x.shape) == (
-            (torch.float32, (65, 64)) if key in wide else (torch.uint8, (65, 2, 36))
+        assert (
+            key in ("row_var", "col_var")
+            or not x.dim()
+            or (x.dtype, x.shape)
+            == ((torch.float32, (65, 64)) if key in wide else (torch.uint8, (65, 2, 36)))
         )
 
 

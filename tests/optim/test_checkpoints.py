@@ -209,7 +209,8 @@ def through_dcp(folder, source, target, flatten=False):
 @each("name", SHARED)
 def test_distributed_checkpoints_load_both_ways(name, ours_first, flatten, tmp_path):
     options, models = EVERY_STATE.get(name, {}), [network(), network()]
-    keywords = {"rounding": "stochastic", "seed": 1, "state_dtype": torch.float64, "fused": False}
+    keywords = {"rounding": "stochastic", "seed": 1, "state_dtype": torch.float64}
+    keywords |= {} if name == "Adafactor" else {"fused": False}
     keywords |= {"max_grad_norm": 1e9, "skip_nonfinite": True, "ema": fe.EMA(models[0])}
     jobs = [
         (models[0], getattr(fe.optim, name)(models[0].parameters(), **options, **keywords)),

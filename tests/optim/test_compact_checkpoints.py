@@ -106,7 +106,6 @@ def cut(state, key):
     [
         (lambda s: s["param_groups"][0].update(format_version=2), "format_version is 2"),
         (lambda s: s["param_groups"][0].pop("format_version"), "has no format_version"),
-        (lambda s: s["param_groups"][0].update(master_bits=None), "master bits.*plain=True"),
         (lambda s: cut(s, "exp_avg"), r"'exp_avg' in blocks of shape \(64, 2, 36\).*plain=True"),
         (lambda s: cut(s, "master_low"), "'master_low' of shape"),
         (lambda s: s["state"][2].update(master_low=torch.zeros(65, 64)), "neither int8 nor"),
@@ -128,3 +127,28 @@ def test_a_pickle_of_an_unknown_version_is_refused():
     optimizer.param_groups[0]["format_version"] = 2
     with pytest.raises(ValueError, match="format_version is 2"):
         pickle.loads(pickle.dumps(optimizer))
+
+
+def test_master_bits_are_not_dropped_unasked():
+    first = trained(**COMPACT)
+    with pytest.raises(ValueError, match=r"master bits.*plain=True"):
+        fe.optim.AdamW(twins(first)).load_state_dict(first.state_dict())
+
+
+@each(
+    "written, asked, dtypes",
+    [
+        ({"master_bits": 24}, {"master_bits": 32}, [torch.float32, torch.int16]),
+        (COMPACT, {"master_bits": 24, "state_dtype": torch.float32}, [torch.float32, torch.int8]),
+        ({"master_bits": None, "state_dtype": torch.float32}, COMPACT, [torch.uint8, torch.int8]),
+        (COMPACT, {}, [torch.uint8, torch.int8]),
+    ],
+)
+def test_a_groups_own_format_holds_for_loaded_state(written, asked, dtypes):
+    (param,) = parameters(torch.bfloat16, [(4096,)])
+    first, second = (fe.optim.AdamW([{"params": param} | own]) for own in (written, asked))
+    train(first, [0])
+    with torch.inference_mode():
+        second.load_state_dict(first.state_dict())
+    second.step()
+    assert [second.state[param][key].dtype for key in ("exp_avg", "master_low")] == dtypes

@@ -4,12 +4,23 @@ import copy
 
 import pytest
 import torch
-from support import OPTIMIZERS, assert_close, assert_same, each, layouts, natively, sample, samples
+from support import (
+    OPTIMIZERS,
+    REAL_ONLY,
+    assert_close,
+    assert_same,
+    each,
+    layouts,
+    natively,
+    sample,
+    samples,
+)
 from torch.testing._internal.common_optimizers import optim_db
+from training_support import SHARED
 
 import torch_foreach as fe
 
-INFOS = [info for info in optim_db if hasattr(fe.optim, info.optim_cls.__name__)]
+INFOS = [info for info in optim_db if info.optim_cls.__name__ in SHARED]
 each_info = pytest.mark.parametrize("info", INFOS, ids=lambda info: info.optim_cls.__name__)
 SHAPES = [(3,), (20, 30), (), (0,)]
 
@@ -28,14 +39,16 @@ def changes(kind, starts, steps=8, grads=None, **options):
     return [param.detach() - x for param, x in zip(params, starts, strict=True)], optimizer
 
 
-def test_pytorch_has_eleven_of_them():
-    assert len(INFOS) == 11
+def test_pytorch_has_twelve_that_take_any_model():
+    assert len(INFOS) == 12
 
 
 @each("dtype", [torch.float64, torch.float32, torch.complex128])
 @each_info
 def test_pytorchs_own_configurations(info, dtype):
     starts = [x / 100 for x in samples(SHAPES, dtype)]
+    if info.optim_cls is torch.optim.Adafactor:  # PyTorch's fails on empty or complex tensors
+        starts = [x.real.clone() for x in (*starts[:3], sample((4, 3, 1, 2), dtype))]
     for config in info.optim_inputs_func(device="cpu"):
         with natively():
             ours, optimizer = changes(
@@ -142,7 +155,9 @@ def test_layouts_are_matched_by_index(name):
     kind, starts = getattr(fe.optim, name), list(layouts((2, 3, 6, 8)).values())
     transposed, _ = changes(kind, starts, grads=lambda g: g.mT.contiguous().mT)
     plain, _ = changes(kind, [x.contiguous() for x in starts])
-    (assert_close if name == "LAMB" else assert_same)(transposed, plain)
+    (assert_close if name in ("LAMB", "Adafactor", "Muon", "Prodigy") else assert_same)(
+        transposed, plain
+    )
 
 
 def test_a_users_own_rule():
@@ -183,7 +198,7 @@ def test_sparse_gradients_are_refused_where_pytorch_refuses_them():
         changes(fe.optim.Adam, samples([(3,)]), grads=torch.Tensor.to_sparse)
 
 
-@each("name", OPTIMIZERS)
+@each("name", sorted({*OPTIMIZERS} - {*REAL_ONLY, "Prodigy"}))
 def test_differentiable_steps(name):
     def stepped(start, grad, lr):
         param = start.clone()

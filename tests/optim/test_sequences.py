@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from support import OPTIMIZERS, each
+from support import OPTIMIZERS, REAL_ONLY, each
 from torch import nn
 from training_support import SHARED, saved
 
@@ -140,7 +140,7 @@ def assert_fails_cleanly(model, optimizer, call):
     *before, groups = copy.deepcopy(everything(model, optimizer))
     try:
         call()
-    except (RuntimeError, TypeError, ValueError, KeyError):
+    except (RuntimeError, TypeError, ValueError, LookupError):
         *after, groups_after = everything(model, optimizer)
         torch.testing.assert_close(after, before, rtol=0, atol=0)
         assert groups_after == groups
@@ -151,7 +151,8 @@ def assert_fails_cleanly(model, optimizer, call):
 def two_groups(name, chance, steps):
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 2))
     model[0].to(chance.choice([torch.float32, torch.bfloat16]))
-    model[2].weight.data = model[2].weight.data.to(chance.choice([torch.float32, torch.cfloat]))
+    other = torch.float64 if name in REAL_ONLY else torch.cfloat
+    model[2].weight.data = model[2].weight.data.to(chance.choice([torch.float32, other]))
     groups = [
         {"params": model[:2].parameters()},
         {"params": model[2].parameters(), "maximize": True},

@@ -37,7 +37,7 @@ def compare(ours, theirs, steps=3):
     assert_same_run(ours, theirs)
 
 
-@each("name", [*OPTIMIZERS, "Belief"])
+@each("name", sorted({*OPTIMIZERS, "Belief"} - {"Prodigy"}))
 @each("offloads", [False, True])
 def test_every_optimiser_gets_the_same_bits(name, offloads):
     compare(*pair_of_runs(name, offloads=offloads))

@@ -166,8 +166,8 @@ UNFUSABLE = {
     "a tensor that was captured": lambda x: x * WEIGHT,
     "indexing": lambda x: x[0],
     "cumsum": lambda x: torch.cumsum(x, 0),
-    "sum over some dimensions": lambda x: x.sum(0),
-    r"\.shape": lambda x: x / x.shape[0],
+    "max over a dimension": lambda x: x.max(0),
+    "a shape as a whole": lambda x: x / len(x.shape),
 }
 
 

@@ -18,6 +18,7 @@ from .._grad import autograd, batching
 from .._ops.api import FUNCTIONS
 from . import cuda, dtensor, eager, loops
 from .backend import Backend, Batch, Job, Layout
+from .staged import run as run_staged
 
 # DTensor comes before any device's back end, which then gets the local shards in a call of its own.
 _BACKENDS: tuple[Backend, ...] = (dtensor, cuda, eager)
@@ -61,6 +62,11 @@ def one_by_one(description: Any, _: Any) -> Outputs:
     for position in call.entries:
         run(call.part([position]))
     return []
+
+
+def staged(description: Any, _: Any) -> Outputs:
+    call = _call(description)
+    return run_staged(call, bool(call.aliased) or description[-1])
 
 
 def differentiate(description: Any, _: Any) -> Outputs:

@@ -10,6 +10,8 @@ from .table import OPS, REDUCTION
 
 ROLES = ("list", "operand", "scalar", "out")
 LITERALS = ("int", "float", "bool")
+TOTALS = ("list_sum", "list_max")
+STAGED = ("along", "size", *TOTALS, "stage")  # see stages.py
 ATTRIBUTES = ("dims", "keepdim", "stack", "total", "format", "ordered")
 
 
@@ -31,13 +33,15 @@ class Node(NamedTuple):
         """The inputs whose values matter. The others only give a dtype or a shape."""
         if self.head in ("highest", "lowest"):
             return ()
-        if self.head == "pack":
-            return self.inputs[:2]
+        if self.head in ("pack", "stage"):
+            return self.inputs[: 2 if self.head == "pack" else None]
         return self.inputs[: len(self.inputs) - self.draws if self.head in OPS else 1]
 
     @property
     def shaping(self) -> tuple[int, ...]:
         """The inputs that broadcast to its shape."""
+        if self.head in ("size", *TOTALS):
+            return ()
         return () if self.reduces else self.inputs if self.head in ("like", "noise") else self.reads
 
     @property
@@ -77,6 +81,14 @@ class Graph:
     @functools.cached_property
     def draws(self) -> bool:
         return any(node.draws for node in self.nodes)
+
+    @functools.cached_property
+    def is_staged(self) -> bool:
+        return any(node.head in STAGED for node in self.nodes)
+
+    @functools.cached_property
+    def has_totals(self) -> bool:
+        return any(node.head in TOTALS for node in self.nodes)
 
     @functools.cached_property
     def packable(self) -> set[int]:
@@ -125,7 +137,11 @@ def load(text: str) -> Graph:
         else:
             if head in ROLES:
                 graph.arguments.append(len(graph.nodes))
-            literal = words.pop(0) if head in (*ROLES, *LITERALS, "to", "view") else ""
+            literal = (
+                words.pop(0)
+                if head in (*ROLES, *LITERALS, "to", "view", "along", "size", "stage")
+                else ""
+            )
             graph.nodes.append(Node(head, tuple(map(int, words)), literal))
     return graph
 
@@ -152,6 +168,11 @@ class Builder:
             self._known[node] = len(self.nodes)
             self.nodes.append(node)
         return self._known[node]
+
+    def declared(self, name: str) -> int:
+        """The scalar argument of this name, which is added if it is new."""
+        node = Node("scalar", (), name)
+        return self.nodes.index(node) if node in self.nodes else self.add("scalar", literal=name)
 
     def number(self, value: bool | int | float) -> int:
         if isinstance(value, float):

@@ -1,7 +1,6 @@
 """Every private PyTorch name that the package uses, so that a new torch breaks one file only."""
 
 import functools
-import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -146,15 +145,17 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
 current_backward_pass = torch._C._current_graph_task_id  # a nested one has another
 
 
+@functools.cache
+def has_bfloat16_products() -> bool:
+    """Whether this processor multiplies bfloat16 matrices with instructions made for that."""
+    return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+
+
+raw_indices = Tensor._indices  # of a sparse tensor that need not be coalesced
+
+
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
     return getattr(scaler, "_scale", None)
-
-
-def is_scalar_node(node: Any) -> bool:
-    """Whether the forward op of this autograd node made one element."""
-    return [
-        math.prod(given.shape) for given in node._input_metadata if not given.is_nested_tensor
-    ] == [1]
 
 
 def factor_of(node: Any) -> Tensor | None:

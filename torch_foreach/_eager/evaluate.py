@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.graph import LITERALS, Graph, Node
+from .._core.graph import LITERALS, STAGED, Graph, Node
 from .._core.private_torch import as_number, in_forward_mode, in_func_transform
+from .._core.stages import dims_of, size_of
 from .._core.table import OPS
 from . import packing, reference
 
@@ -35,6 +36,13 @@ def _inputs(node: Node, values: list[Any]) -> list[Any]:
 def _evaluate_node(graph: Graph, node: Node, values: list[Any]) -> Any:
     if node.head in LITERALS:
         return node.number
+    if node.head == "along":
+        (keepdim, dims), inner = dims_of(node), graph.nodes[node.inputs[0]]
+        return reference.reduction(inner.head, *_inputs(inner, values), dims=dims, keepdim=keepdim)
+    if node.head == "size":
+        return size_of(node, getattr(values[node.inputs[0]], "shape", ()))
+    if node.head in STAGED:  # one entry can tell only the shape and the dtype
+        return _tensor(values[node.inputs[0]]).clone()
     if node.reduces:
         keepdim = "keepdim" in graph.attributes
         return reference.reduction(
@@ -144,6 +152,8 @@ def evaluate(graph: Graph, arguments: list[Any]) -> list[Tensor]:
 
     def fresh(node: int) -> Tensor:
         value = _tensor(values[node])
+        if value.is_cpu and any(getattr(x, "is_meta", False) for x in arguments):
+            value = value.to("meta")  # it came from numbers alone
         if "format" in graph.attributes:
             value = value.clone(memory_format=getattr(torch, graph.attributes["format"][0]))
         elif any(value is other for other in taken):

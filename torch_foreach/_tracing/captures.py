@@ -15,7 +15,10 @@ Path = tuple[Step, ...]
 
 _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "torch_foreach", "numpy"}
-_OWN_ATTRIBUTES = {"__wrapped__", "__signature__", "program", "_run", "_check", "_graph"}
+_OWN_ATTRIBUTES = {
+    *("__wrapped__", "__signature__", "program"),
+    *("_run", "_check", "_graph", "_call", "_has_totals"),
+}
 
 
 def _is_constant(value: Any) -> bool:

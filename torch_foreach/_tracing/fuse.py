@@ -14,7 +14,9 @@ from .._core.graph import Graph, load
 from .._core.native import native
 from .._core.private_torch import constant_when_compiled, never_compiled
 from .._core.route import fixed, run, run_registered, traceable
+from .._core.staging import staging_of
 from . import captures
+from .beyond import SEED
 from .listing import Listing, listing
 from .symbol import FuseError, Symbol
 from .trace import SYMBOLIC, Slot, Traced, call_with, trace, with_scalar_maths
@@ -89,6 +91,11 @@ def _traced(owner: _Owner, slots: tuple[Slot, ...]) -> tuple[Any, ...]:
 
 
 @constant_when_compiled
+def _has_totals(owner: _Owner, slots: tuple[Slot, ...]) -> bool:
+    return owner().get(slots).graph.has_totals
+
+
+@constant_when_compiled
 def _fields(text: str) -> tuple[str, tuple[str, ...], tuple[bool, ...]]:
     graph = load(text)
     scalars = tuple(graph.role(a) == "scalar" for a in range(len(graph.arguments)))
@@ -122,6 +129,19 @@ def _holds_tensors(value: Any, needing_grad: bool = False) -> bool:
     return any([isinstance(x, Tensor) and (x.requires_grad or not needing_grad) for x in items])
 
 
+def _completed(values: list[Any], numbers: Sequence[Any], draws: bool = False) -> list[Any]:
+    """With the arguments that the trace has added."""
+
+    def supplied(number: Any) -> Any:
+        if not isinstance(number, str):
+            return number
+        if number == SEED:
+            return torch.randint(2**62, (), device="cpu") if draws else 0
+        return torch.arange(len(values[0]), device="cpu")
+
+    return [*values, *[supplied(number) for number in numbers]]
+
+
 def _run_indirectly(
     values: list[Any],
     text: str,
@@ -131,7 +151,7 @@ def _run_indirectly(
     stops_gradients: bool,
 ) -> Any:
     name, labels, scalars = _fields(text)
-    keys, values = normalise(name, labels, scalars, [*values, *numbers])
+    keys, values = normalise(name, labels, scalars, _completed(values, numbers, draws=True))
     for a in augmented:
         if _holds_tensors(values[a]):
             raise FuseError(
@@ -191,7 +211,8 @@ def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Fi
         traced = variants.get(slots, traces)
         # The engine returns no tuple of one, and makes none of the checks in `_run_indirectly`.
         is_tuple_of_one = traced.packing == "tuple" and len(traced.graph.returns) <= 1
-        if not (is_tuple_of_one or traced.augmented or traced.stops_gradients):
+        draws = SEED in traced.numbers
+        if not (is_tuple_of_one or traced.augmented or traced.stops_gradients or draws):
             traces[_flat_key(slots)] = (traced.graph.handle, *traced.numbers)
         return _run_indirectly(values, traced.graph.text, *traced[1:])
 
@@ -215,10 +236,14 @@ def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Fi
         result = native.run_traced(traces, lists, scalars, True)
         return run_slowly(traces, lists, scalars) if result is NotImplemented else result
 
-    def program(*lists: Any, **scalars: Any) -> Listing:
+    def call_for(lists: tuple[Any, ...], scalars: dict[str, Any], draws: bool = False) -> Call:
         slots, values = _split(lists, scalars)
         graph, _, numbers, *_ = variants.get(slots)
-        return listing(Call.of(graph.text, normalise(*_fields(graph.text), values + numbers)[1]))
+        values = normalise(*_fields(graph.text), _completed(values, numbers, draws))[1]
+        return Call.of(graph.text, values)
+
+    def program(*lists: Any, **scalars: Any) -> Listing:
+        return listing(call_for(lists, scalars))
 
     def run_given(lists: tuple[Any, ...], scalars: dict[str, Any]) -> None:
         """A call for its writes, which spares the microsecond that passing keywords takes."""
@@ -231,14 +256,19 @@ def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Fi
     def check(lists: tuple[Any, ...], scalars: dict[str, Any]) -> None:
         """Raises what the call would, but runs nothing."""
         if native.run_traced(variants.current(), lists, scalars, False) is NotImplemented:
-            slots, values = _split(lists, scalars)
-            graph, _, numbers, *_ = variants.get(slots)
-            native.plan(graph.handle, *normalise(*_fields(graph.text), values + numbers)[1])
+            call = call_for(lists, scalars)
+            native.plan(call.graph.handle, *call.values)
+        if graph_for(lists, scalars).is_staged:
+            staging_of(call_for(lists, scalars))
 
     def graph_for(lists: tuple[Any, ...], scalars: dict[str, Any]) -> Graph:
         return variants.get(_split(lists, scalars)[0]).graph
 
+    def has_totals(lists: tuple[Any, ...], scalars: dict[str, Any]) -> bool:
+        return _has_totals(owner, _split(lists, scalars)[0])
+
     vars(fused).update(program=program, _run=run_given, _check=check, _graph=graph_for)
+    vars(fused).update(_call=call_for, _has_totals=has_totals)
     return fused
 
 

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from .._core.call import Call
 from .._core.native import native
+from .._core.staging import staging_of
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,28 @@ class Listing:
         return self.text
 
 
+def _staged(call: Call) -> Listing:
+    """Only sweeps of the largest shape count as passes."""
+    graph, (staging, rows) = call.graph, staging_of(call)
+    parts = []
+    for stage in staging.stages:
+        if stage.graph is None:
+            node = graph.nodes[stage.keeps[0]]
+            parts.append(
+                Listing(f"kept{stage.keeps[0]} = {node.head} {node.literal}".strip(), 0, 0)
+            )
+            continue
+        shapes = [staging.shapes[rows[0]][node] for node in stage.takes]
+        kept = [1 if shape is None else [torch.empty(shape)] for shape in shapes]
+        own = listing(call.part([0]).with_graph(stage.graph, *kept))
+        parts.append(own if stage.is_full_size else Listing(own.text, 0, 0))
+    text = "\n".join(f"stage {at + 1}: {part}" for at, part in enumerate(parts))
+    return Listing(text, sum(p.passes for p in parts), sum(p.bytes_per_element for p in parts))
+
+
 def listing(call: Call) -> Listing:
+    if call.graph.is_staged and call.entries:
+        return _staged(call)
     graph, planned = call.graph, native.plan(call.graph.handle, *call.values)
     text, program = [f"{graph.name}({', '.join(graph.names)})"], call.program()
     if program is None:

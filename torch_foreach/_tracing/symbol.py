@@ -164,7 +164,9 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        if name.removesuffix("_") not in _CALLS:
+        if name in ("shape", "ndim"):
+            return _call("size" if name == "shape" else "dim", self)
+        if name.removesuffix("_") not in CALLS:
             refuse(f".{name}")
         if name == "where":
             return lambda condition, other: _call("where", condition, self, other)
@@ -204,18 +206,18 @@ class Symbol:
 def apply(name: str, *inputs: Any) -> Symbol:
     """A row of the op table, with all of its operands and parameters."""
     first = next(x for x in inputs if isinstance(x, Symbol))
-    if name in _OF_ONE_VALUE and first is inputs[0] and _is_one_value(first):
+    if name in _OF_ONE_VALUE and first is inputs[0] and is_one_value(first):
         return _OF_ONE_VALUE[name](*inputs)
     return first.emit(name, *inputs)
 
 
-def _is_one_value(x: Symbol) -> bool:
+def is_one_value(x: Symbol) -> bool:
     """Whether it is a scalar of the entry, which the engine does not reduce."""
     nodes, shaping = x.builder.nodes, {x.node}
     for index in reversed(range(x.node + 1)):
         if index in shaping:
             shaping.update(nodes[index].shaping)
-    return all(nodes[index].head not in ("list", "operand") for index in shaping)
+    return all(nodes[index].head not in ("list", "operand", "along") for index in shaping)
 
 
 def _int64(x: Symbol, value: int) -> Symbol:
@@ -253,7 +255,7 @@ _OF_ONE_VALUE: dict[str, Callable[..., Symbol]] = {
 
 
 def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    function = _CALLS.get(name.removesuffix("_"))
+    function = CALLS.get(name.removesuffix("_"))
     if function is None:
         refuse(name)
     if "input" in kwargs and (not args or name == "where"):
@@ -281,8 +283,9 @@ def _bind(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, An
     names = [field.name for field in op.fields]
     # After a reduction's operands PyTorch takes `dim`, except in a norm.
     positional = [field.name for field in op.fields if not field.keyword_only]
-    if op.kind == REDUCTION and len(args) > op.inputs - (op.name == "var"):
-        refuse(f"{op.name} over some dimensions; only whole-tensor reductions fuse")
+    if op.kind == REDUCTION and len(args) > (count := op.inputs - (op.name == "var")):
+        kwargs = kwargs | dict(zip(("dim", "keepdim", "more"), args[count:], strict=False))
+        args = args[:count]
     if len(args) > len(positional):
         raise TypeError("too many")
     bound = {field.name: _DEFAULTS[field.default] for field in op.fields if field.default}
@@ -300,8 +303,10 @@ def _bind(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, An
 
 def _table_op(op: Op, /, *args: Any, **kwargs: Any) -> Symbol:
     bound = _bind(op, args, kwargs)
-    if bound.get("dim") is not None or bound.get("keepdim"):
-        refuse(f"{op.name} over some dimensions; only whole-tensor reductions fuse")
+    dims = bound.get("dim")
+    dims = list(dims) if isinstance(dims, (tuple, list)) else [] if dims is None else [dims]
+    if any(type(dim) is not int for dim in dims) or (bound.get("keepdim") and not dims):
+        refuse(f"{op.name} with a dim that is not an int or several, or with keepdim alone")
     if bound.get("ord") == "fro":
         bound["ord"] = 2
     if bound.get("dtype") is not None:
@@ -318,13 +323,23 @@ def _table_op(op: Op, /, *args: Any, **kwargs: Any) -> Symbol:
         x = inputs[0]
         fallbacks = (x, 0.0, x.emit("highest", x), x.emit("lowest", x))
         inputs = [f if v is None else v for v, f in zip(inputs, fallbacks, strict=True)]
-    return apply(name, *inputs)
+    result, over = (
+        apply(name, *inputs),
+        ",".join(map(str, [int(bool(bound.get("keepdim"))), *dims])),
+    )
+    return (
+        result.emit("along", result, literal=over)
+        if dims and not is_one_value(inputs[0])
+        else result
+    )
 
 
 def _extreme(name: str, x: Symbol, other: Any = None, **kwargs: Any) -> Symbol:
     if isinstance(other, Symbol):
         return apply(name + "imum", x, other)
-    return _table_op(OPS[name], x, *([] if other is None else [other]), **kwargs)
+    if other is not None or "dim" in kwargs:
+        refuse(f"{name} over a dimension, which gives indices too; use a{name}")
+    return _table_op(OPS[name], x, **kwargs)
 
 
 def _variance(x: Symbol, *args: Any, unbiased: bool | None = None, **kwargs: Any) -> Symbol:
@@ -347,13 +362,13 @@ def _filled(x: Symbol, fill_value: Any, dtype: Any = None) -> Symbol:
     return (x if dtype is None else x.to(dtype, copy=True)).like(fill_value)
 
 
-_CALLS: dict[str, Callable[..., Any]] = {
+CALLS: dict[str, Callable[..., Any]] = {
     op.name: functools.partial(_table_op, op)
     for op in PUBLIC
     if op.kind in (ELEMENTWISE, REDUCTION)
 }
-_CALLS |= {
-    alias: _CALLS[name]
+CALLS |= {
+    alias: CALLS[name]
     for name, aliases in {
         "abs": "absolute",
         "neg": "negative",
@@ -377,12 +392,11 @@ _CALLS |= {
     }.items()
     for alias in aliases.split()
 }
-_CALLS |= {
+CALLS |= {
     "min": functools.partial(_extreme, "min"),
     "max": functools.partial(_extreme, "max"),
     "var": _variance,
     "std": lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
-    "numel": count,
     "frexp": _frexp,
     "rsub": lambda x, other, *, alpha=1: apply("sub", other, x, alpha),
     "clone": Symbol.clone,

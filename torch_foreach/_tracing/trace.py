@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._core.graph import ROLES, Builder, Graph
+from .beyond import ENTRY, SEED
 from .symbol import Recorder, Symbol, apply, refuse
 
 MAX_ARGUMENTS, MAX_NODES = 64, 4096  # kMaxArguments and kMaxNodes in C++
@@ -21,7 +22,7 @@ Slot = tuple[str | None, Any]  # an argument's keyword, if any, and SYMBOLIC or 
 class Traced(NamedTuple):
     graph: Graph
     packing: str  # of the results: "none", "one" or "tuple"
-    numbers: list[Any]  # further arguments, if the function's own numbers were lifted
+    numbers: list[Any]  # further arguments: its own numbers if they were lifted, SEED and ENTRY
     # What the graph cannot show, and only the arguments of a call can make wrong:
     augmented: tuple[int, ...]  # scalar arguments that met `+=` or its like
     stops_gradients: bool  # part of it ran under `torch.no_grad()`
@@ -145,7 +146,9 @@ def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Tr
     if not results and not writes:
         refuse(f"{name}: it neither returns anything nor writes to an argument")
     room = MAX_ARGUMENTS * 3 // 4 - len(declared) - len(results)  # a backward needs some too
-    numbers = builder.keep(room) if isinstance(builder, _LiftingRecorder) else []
+    lifted = iter(builder.keep(room) if isinstance(builder, _LiftingRecorder) else [])
+    added = [node.literal for node in builder.nodes if node.head in ROLES][len(declared) :]
+    numbers = [label if label in (SEED, ENTRY) else next(lifted) for label in added]
     if sum(node.head in ROLES for node in builder.nodes) + len(results) > MAX_ARGUMENTS:
         refuse(f"{name}: it has more than {MAX_ARGUMENTS} arguments and results")
     if len(builder.nodes) > MAX_NODES:

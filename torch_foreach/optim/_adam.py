@@ -1,12 +1,13 @@
 """Adam and its relatives in `torch.optim`, with the same arguments and state."""
 
-from typing import Any
+import functools
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ._base import Params
-from ._common import BuiltIn, Counter, Scalar, decayed, rounding_once
+from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, rounding_once
 from ._options import Group, checked
 
 
@@ -25,6 +26,7 @@ def adam(
     eps: float,
     weight_decay: float | None,
     decoupled_weight_decay: bool,
+    cautious: bool = False,
 ) -> None:
     grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
     exp_avg.lerp_(grad, 1 - beta1)
@@ -33,6 +35,7 @@ def adam(
         exp_avg_sq = max_exp_avg_sq.clamp_min_(exp_avg_sq)
     # Both bias corrections are folded into scalars, which leaves one division for an element.
     root = (1 - beta2**step) ** 0.5
+    exp_avg = cautiously(exp_avg, grad, cautious)
     param.addcdiv_(exp_avg, exp_avg_sq.sqrt() + eps * root, value=-lr * root / (1 - beta1**step))
 
 
@@ -99,6 +102,61 @@ class AdamW(Adam):
 
 
 @rounding_once
+def sparse_adam(
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    *,
+    step: Counter,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    is_dense: bool = False,
+) -> None:
+    exp_avg.lerp_(grad, 1 - beta1)
+    exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    root = (1 - beta2**step) ** 0.5
+    floor = eps * root if is_dense else eps  # PyTorch's sparse form adds it before the correction
+    param.addcdiv_(exp_avg, exp_avg_sq.sqrt() + floor, value=-lr * root / (1 - beta1**step))
+
+
+@functools.wraps(sparse_adam.__wrapped__)
+def _dense_adam(*tensors: Any, **options: Any) -> None:
+    sparse_adam.__wrapped__(*tensors, **options, is_dense=True)
+
+
+class SparseAdam(BuiltIn):
+    """`torch.optim.SparseAdam`: Adam on just the rows that a sparse gradient has.
+
+    A parameter with a dense gradient gets Adam, so one optimiser serves a whole model.
+    """
+
+    rule = sparse_adam
+    other_rules: ClassVar[dict[str, Any]] = {"dense": _dense_adam}
+    accepts_sparse = True
+    _takes_complex = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Scalar = 0.001,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(params, checked(locals()), **common)
+
+    def rule_for(self, param: Tensor, group: Group) -> str | None:
+        return "dense" if param.grad is not None and param.grad.layout == torch.strided else None
+
+    def steps_rows(self, group: Group) -> bool:
+        return True
+
+
+@rounding_once
 def adamax(
     param: Tensor,
     grad: Tensor,
@@ -111,11 +169,12 @@ def adamax(
     beta2: float,
     eps: float,
     weight_decay: float | None,
+    cautious: bool = False,
 ) -> None:
     grad = decayed(param, grad, lr, weight_decay)
     exp_avg.lerp_(grad, 1 - beta1)
     exp_inf.mul_(beta2).clamp_min_(grad.abs() + eps)
-    param.addcdiv_(exp_avg, exp_inf, value=-lr / (1 - beta1**step))
+    param.addcdiv_(cautiously(exp_avg, grad, cautious), exp_inf, value=-lr / (1 - beta1**step))
 
 
 class Adamax(BuiltIn):
@@ -157,6 +216,7 @@ def nadam(
     weight_decay: float | None,
     momentum_decay: float,
     decoupled_weight_decay: bool,
+    cautious: bool = False,
 ) -> None:
     grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
     mu, mu_next = (beta1 * (1 - 0.5 * 0.96 ** (t * momentum_decay)) for t in (step, step + 1))
@@ -165,7 +225,9 @@ def nadam(
     exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
     ahead = (1 - mu) / (1 - mu_product) * grad + mu_next / (1 - mu_product * mu_next) * exp_avg
     root = (1 - beta2**step) ** 0.5
-    param.addcdiv_(ahead, exp_avg_sq.sqrt() + eps * root, value=-lr * root)
+    param.addcdiv_(
+        cautiously(ahead, grad, cautious), exp_avg_sq.sqrt() + eps * root, value=-lr * root
+    )
 
 
 class NAdam(BuiltIn):
@@ -212,6 +274,7 @@ def radam(
     eps: float,
     weight_decay: float | None,
     decoupled_weight_decay: bool,
+    cautious: bool = False,
 ) -> None:
     grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
     exp_avg.lerp_(grad, 1 - beta1)
@@ -223,6 +286,7 @@ def radam(
     rho, limit = torch.where(adapts, rho, 6.0), torch.where(adapts, limit, 6.0)
     gain = ((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)) ** 0.5
     size = lr / (1 - beta1**step) * torch.where(adapts, gain * (1 - beta2**step) ** 0.5, 1.0)
+    exp_avg = cautiously(exp_avg, grad, cautious)
     param.addcdiv_(exp_avg, torch.where(adapts, exp_avg_sq.sqrt() + eps, 1.0), value=-size)
 
 

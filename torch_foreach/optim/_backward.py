@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 import threading
 import warnings
 import weakref
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from .._core.private_torch import current_backward_pass, factor_of, is_scalar_node, scale_of
+from .._core.private_torch import current_backward_pass, factor_of, scale_of
 from ._ranks import is_distributed
 
 # Enough to hide the fixed cost of a step, and little enough that the gradients are in the cache.
@@ -74,7 +75,7 @@ class _Interceptor(TorchFunctionMode):
         given = args[0] if isinstance(args[0], (tuple, list)) else args[:1]
         nodes = [x.grad_fn if isinstance(x, Tensor) else x.node for x in given]
         roots = [node for node in nodes if node is not None]
-        if _is_scaled(self.optimizer, roots):
+        if _is_scaled(self.optimizer, roots, kwargs.get("gradient", kwargs.get("grad_tensors"))):
             raise RuntimeError(
                 f"{label} step_in_backward cannot go with a GradScaler, which must see all the "
                 "gradients before any parameter moves; call backward() and scaler.step()"
@@ -84,26 +85,30 @@ class _Interceptor(TorchFunctionMode):
         return run() if self.waits else self.optimizer.step(Backward(self.optimizer, roots, run))
 
 
-def _reachable(roots: Iterable[Any], follows: Callable[[Any], bool]) -> Iterator[Any]:
+def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
     seen = set(roots)
     pending = list(seen)
     while pending:
         yield (node := pending.pop())
         for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen and follows(parent):
+            if parent is not None and parent not in seen:
                 seen.add(parent)
                 pending.append(parent)
 
 
-def _is_scaled(optimizer: Optimizer, roots: list[Any]) -> bool:
-    factors = [factor_of(node) for node in _reachable(roots, is_scalar_node)]
-    factors = [x for x in factors if x is not None and x.dtype == torch.float32 and not x.dim()]
-    if factors and optimizer not in _SCALERS:
-        # Nothing leads from a scale to its scaler. One made after this search still fails in its
-        # own `step`, which finds no gradients.
+def _is_scaled(optimizer: Optimizer, roots: list[Any], seeds: Any) -> bool:
+    """Whether some factor of the loss, or its own gradient, is the scale of a GradScaler."""
+    seeds = seeds if isinstance(seeds, (tuple, list)) else [seeds]
+    factors = [x for x in (*map(factor_of, _reachable(roots)), *seeds) if isinstance(x, Tensor)]
+    values = {x.item() for x in factors if not x.dim() and not x.requires_grad} - {1}
+    # Nothing leads from a scale to its scaler, and a search is slow. So it is repeated only for a
+    # factor like those that scalers usually have.
+    is_likely = any(value >= 256 and math.frexp(value)[0] == 0.5 for value in values)
+    if is_likely or (values and optimizer not in _SCALERS):
         found = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
         _SCALERS[optimizer] = weakref.WeakSet(found)
-    return any(x is scale_of(scaler) for x in factors for scaler in _SCALERS[optimizer])
+    scales = map(scale_of, _SCALERS[optimizer]) if values else ()
+    return any(scale is not None and scale.item() in values for scale in scales)
 
 
 def _used_by(function: Any) -> list[Tensor] | None:
@@ -155,7 +160,7 @@ class Backward:
             raise
 
     def _watch(self) -> Iterator[Any]:
-        for node in _reachable(self._roots, lambda node: True):
+        for node in _reachable(self._roots):
             if id(getattr(node, "variable", None)) in self._params:
                 self._awaited[id(node.variable)] += 1
             elif hasattr(node, "run_function"):  # PyTorch's checkpoint, and others made like it

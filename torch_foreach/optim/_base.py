@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -21,6 +21,7 @@ from .._core.private_torch import (
 from .._ops.api import FUNCTIONS
 from . import _checkpoint, _step, _storage
 from ._backward import Backward, stepping_in_backward
+from ._collect import has_totals
 from ._ema import EMA
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
 from ._ranks import is_distributed
@@ -71,27 +72,37 @@ class FusedOptimizer(Optimizer):
     scalar_state: ClassVar[tuple[str, ...]] = ("step",)
     # State that is never kept in 8 bits, such as a copy of the weights. Subclasses add to it.
     wide_state: ClassVar[tuple[str, ...]] = ()
+    # Keyword-only parameters that are state of the whole optimiser, kept in every group.
+    shared_state: ClassVar[tuple[str, ...]] = ()
+    other_rules: ClassVar[dict[str, Any]] = {}  # by the names that `rule_for` gives
     accepts_sparse: ClassVar[bool] = False
+    _equals_dense_step: ClassVar[bool] = False  # a row with no gradient would not move anyway
+    _takes_complex: ClassVar[bool] = True
     # For pickles that lack them:
     grad_norm_group: Any = None
     master_bits: int | None = None
     _wide_state: ClassVar[tuple[str, ...]] = ()  # with that of the base classes
-    _rule: ClassVar[Rule]
+    _rules: ClassVar[dict[str | None, Rule]]
     _optional_state: ClassVar[tuple[str, ...]] = ()  # which an option may turn on later
 
     def __init_subclass__(cls) -> None:
         cls._wide_state = (*cls._wide_state, *cls.wide_state)
         if not hasattr(cls, "rule"):
             return
-        cls._rule = describe(cls.__name__, cls.rule, cls.scalar_state)
-        if unknown := set(vars(cls).get("wide_state", ())) - set(cls._rule.state):
+        own_scalars = set(vars(cls).get("scalar_state", ()))
+        cls.scalar_state = tuple(dict.fromkeys((*cls.scalar_state, *cls.shared_state)))
+        rules = {None: cls.rule, **cls.other_rules}
+        cls._rules = {key: describe(cls.__name__, x, cls.scalar_state) for key, x in rules.items()}
+        state = tuple(key for rule in cls._rules.values() for key in rule.state)
+        keywords = {key for rule in cls._rules.values() for key in rule.keywords}
+        if unknown := set(vars(cls).get("wide_state", ())) - set(state):
             raise TypeError(
                 f"foreach.{cls.__name__}: wide_state names {min(unknown)!r}, "
-                f"and the rule's state is {cls._rule.state}"
+                f"and the rule's state is {state}"
             )
         if "state_keys" in vars(cls) and "_optional_state" not in vars(cls):
-            cls._optional_state = cls._rule.state  # there is no telling which
-        for key in set(vars(cls).get("scalar_state", ())) - {"step", *cls._rule.keywords}:
+            cls._optional_state = state  # there is no telling which
+        for key in {*own_scalars, *cls.shared_state} - {"step", *keywords}:
             warnings.warn(
                 f"foreach.{cls.__name__}: scalar_state names {key!r}, which the rule does not take",
                 stacklevel=2,
@@ -112,7 +123,7 @@ class FusedOptimizer(Optimizer):
         grad_norm_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         label = f"foreach.{type(self).__name__}:"
-        if not hasattr(self, "_rule"):
+        if not hasattr(self, "_rules"):
             raise TypeError(f"{label} a FusedOptimizer needs a `rule`")
         if ema is not None and not isinstance(ema, EMA):
             raise TypeError(f"{label} ema must be an EMA, not {type(ema).__name__}")
@@ -135,7 +146,31 @@ class FusedOptimizer(Optimizer):
     def _start_reading(self) -> None:
         self._readings: dict[Any, list[Any]] = {}  # see _reading.py
         methods = type(self).options, type(self).state_keys
-        self._reads_plainly = all(map(is_built_in, methods))
+        self._reads_plainly = all(map(is_built_in, methods)) and not self.other_rules
+        self._active: list[str | None] = [None]  # the rule that methods are being asked about
+
+    @property
+    def _rule(self) -> Rule:
+        return self._rules[self._active[0]]
+
+    @contextmanager
+    def _using(self, name: str | None) -> Iterator[None]:
+        if name not in self._rules:
+            raise ValueError(f"foreach.{type(self).__name__}: {name!r} is not in other_rules")
+        before, self._active[0] = self._active[0], name
+        try:
+            yield
+        finally:
+            self._active[0] = before
+
+    def rule_for(self, param: Tensor, group: Group) -> str | None:
+        """Which of `other_rules` steps this parameter, or None for `rule`. The other methods then
+        speak of that rule, and get groups with just its parameters of one dtype."""
+        return None
+
+    def steps_rows(self, group: Group) -> bool:
+        """Whether a sparse gradient steps only the rows that it has. If not, it is made dense."""
+        return False
 
     @property
     def ema(self) -> EMA | None:
@@ -159,7 +194,7 @@ class FusedOptimizer(Optimizer):
     def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
         """The value that `state[param][key]` starts with."""
         if key in self.scalar_state:
-            wide = torch.get_default_dtype() == torch.float64
+            wide = torch.get_default_dtype() == torch.float64 or key in self.shared_state
             return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
         dtype = self._keyword(group, "state_dtype")
         if not isinstance(dtype, torch.dtype) and _storage.has_format(self, group):
@@ -174,7 +209,11 @@ class FusedOptimizer(Optimizer):
         raise ValueError(f"foreach.{type(self).__name__}: that is not one of its parameters")
 
     def _wide_keys(self, group: Group) -> tuple[str, ...]:
-        return self._wide_state
+        return (*self._wide_state, *self._small_keys(group))
+
+    def _small_keys(self, group: Group) -> tuple[str, ...]:
+        """State of a built-in rule that does not have the parameter's shape."""
+        return ()
 
     def options(self, group: Group) -> Group:
         """The rule's keyword arguments. It is asked in every step, as schedulers edit groups."""
@@ -193,7 +232,10 @@ class FusedOptimizer(Optimizer):
         return key not in self._rule.keywords and key not in self.defaults
 
     def _keyword(self, group: Group, key: str) -> Any:
-        return group[key] if key in group and key not in self._rule.keywords else getattr(self, key)
+        is_ours = key not in self._rule.keywords and (
+            key != "master_bits" or key not in self.defaults
+        )
+        return group[key] if key in group and is_ours else getattr(self, key)
 
     def _check_group(self, label: str, group: Group) -> None:
         """Raises if the group's options are of no use to the rule."""
@@ -211,6 +253,7 @@ class FusedOptimizer(Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        _checkpoint.share_state(self, param_group, self.param_groups[0])
         if _storage.has_format(self, param_group):
             param_group[_storage.VERSION_KEY] = _storage.VERSION
         param_group.update({key: plain(x) for key, x in param_group.items() if key != "params"})
@@ -226,7 +269,9 @@ class FusedOptimizer(Optimizer):
             yield "max_grad_norm sees only this rank's parameters, unless grad_norm_group is set"
         if bool(group.get("differentiable")) != bool(self.defaults.get("differentiable")):
             yield "differentiable has no effect, as it is for all groups; pass it to the optimiser"
-        for key in set(self.scalar_state) & set(self._rule.keywords) & set(group):
+        for key in (
+            set(self.scalar_state) & set(self._rule.keywords) & set(group) - {*self.shared_state}
+        ):
             yield f"{key} has no effect, as the rule's `{key}` is state; give it another name"
         if self._keyword(group, "state_dtype") and any(x.is_complex() for x in group["params"]):
             yield "state_dtype has no effect on complex parameters"
@@ -275,16 +320,17 @@ class FusedOptimizer(Optimizer):
         >>> with optimizer.step_in_backward():
         ...     model(torch.ones(4)).backward()
         """
-        self._check_parts_in_backward()
+        self._check_parts_in_backward(self.param_groups)
         return stepping_in_backward(self)
 
-    def _check_parts_in_backward(self) -> None:
+    def _check_parts_in_backward(self, groups: list[Group]) -> None:
         reasons = {
             "max_grad_norm": self.max_grad_norm is not None,
             "skip_nonfinite": self.skip_nonfinite,
             "grad_norm_group": self.grad_norm_group is not None,
             "differentiable": self.defaults.get("differentiable"),
             "its own step method": not self._has_usual_step(),
+            "a total over the list": self._spans_the_list(groups),
         }
         for reason in filter(reasons.get, reasons):
             raise RuntimeError(
@@ -294,6 +340,9 @@ class FusedOptimizer(Optimizer):
 
     def _has_usual_step(self) -> bool:
         return type(self).step is FusedOptimizer.step
+
+    def _spans_the_list(self, groups: list[Group]) -> bool:
+        return bool(self.shared_state) or has_totals(self, groups)
 
     def _start_parts(self) -> _step.Parts:
         if self._ema is None:
@@ -334,8 +383,8 @@ class FusedOptimizer(Optimizer):
         return super().__getstate__() | {name: getattr(self, name) for name in _OWN_ATTRIBUTES}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: value for key, value in state.items() if key != "ema"})
         self._start_reading()
+        super().__setstate__({key: value for key, value in state.items() if key != "ema"})
         for group in self.param_groups:
             _storage.check_group(self, f"foreach.{type(self).__name__}: in the pickle,", group, ())
         if "ema" in state:

@@ -23,15 +23,10 @@ def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_float
         for key in filter(optimizer._is_common, OPTIMIZER_KEYWORDS):
             if not isinstance(saved.get(key), (int, float, type(None))):
                 del saved[key]
-        # An option may have been turned on since a parameter's last step.
-        keys = optimizer.state_keys(group)
         for param, index in zip(group["params"], saved["params"], strict=True):
             own = state.get(index, {})
-            if _has_stepped(own):
-                late = [key for key in keys if key in optimizer._optional_state and key not in own]
-                if late:
-                    made = {key: _storage.new_state(optimizer, key, param, group) for key in late}
-                    state[index] = own | made
+            if _has_stepped(own) and (late := _late_state(optimizer, param, group, own)):
+                state[index] = own | late
             if getattr(own.get(LOW), "dtype", None) == torch.int16:
                 state[index] = state[index] | {LOW: _storage.as_bytes(own[LOW])}
             if as_floats and index in state:
@@ -45,6 +40,21 @@ def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_float
                 saved.pop(key, None)
         elif _storage.has_format(optimizer, group):
             saved[_storage.VERSION_KEY] = _storage.VERSION
+
+
+def _late_state(
+    optimizer: "FusedOptimizer", param: Tensor, group: Group, own: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """An option may have been turned on since the parameter's last step."""
+    with optimizer._using(optimizer.rule_for(param, group)):
+        keys = [key for key in optimizer.state_keys(group) if key in optimizer._optional_state]
+        return {k: _storage.new_state(optimizer, k, param, group) for k in keys if k not in own}
+
+
+def share_state(optimizer: "FusedOptimizer", group: Group, source: Group) -> None:
+    """Gives the group tensors of its own for the shared state, which starts as an option, or 0."""
+    for key in optimizer.shared_state:
+        group[key] = torch.tensor(float(source.get(key, 0)), dtype=torch.float64, device="cpu")
 
 
 def _has_stepped(state: Mapping[str, Any]) -> bool:
@@ -84,7 +94,10 @@ def for_loading(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> dict
         for param, index, name in zip(group["params"], saved["params"], names, strict=True):
             if index in state:
                 label, now = f"{where} parameter {name!r}", saved | {"params": group["params"]}
-                loaded[param] = _state(optimizer, label, param, now, state[index])
+                with optimizer._using(optimizer.rule_for(param, now)), torch.inference_mode(False):
+                    loaded[param] = _state(optimizer, label, param, now, state[index])
+        with torch.inference_mode(False):
+            share_state(optimizer, saved, saved)
         if optimizer._keyword(saved, "rounding") == "stochastic" and "rounding_step" not in saved:
             steps = [loaded.get(param, {}).get("step") for param in group["params"]]
             if steps := [int(step) for step in steps if step is not None]:
@@ -103,8 +116,12 @@ def _group(optimizer: "FusedOptimizer", label: str, group: Group, saved: Group) 
     saved = optimizer.defaults | kept | {key: plain(value) for key, value in saved.items()}
     check_keywords(label, {key: saved[key] for key in saved if optimizer._is_common(key)})
     optimizer._check_group(label, saved)
-    if _storage.VERSION_KEY not in saved and _storage.is_8bit(optimizer, group):
-        saved |= {"state_dtype": "8bit"} if "state_dtype" in saved else {}  # floats are converted
+    # State is converted to the format that this optimiser was given, if it was given one.
+    has_own = _storage.has_format(optimizer, group) or kept.keys() & {"master_bits", "state_dtype"}
+    if has_own and (_storage.has_format(optimizer, group) or _storage.has_format(optimizer, saved)):
+        for key in filter(optimizer._is_common, ("master_bits", "state_dtype")):
+            saved.pop(key, None)
+            saved |= {key: group[key]} if key in group else {}
     _storage.check_group(optimizer, label, saved, group["params"])
     return saved
 
@@ -114,11 +131,15 @@ def _state(
 ) -> dict[str, Any]:
     if not isinstance(saved, Mapping):
         raise ValueError(f"{label} has {saved!r} in place of a dict of state")
-    state = {key: x.to(param.device) if isinstance(x, Tensor) else x for key, x in saved.items()}
+    moves = [key for key, x in saved.items() if isinstance(x, Tensor) and key != COUNT]
+    state = {key: x.to(param.device) if key in moves else x for key, x in saved.items()}
     if _storage.VERSION_KEY not in group and any(
         key == LOW or _storage.holds_blocks(x, param) for key, x in saved.items()
     ):
-        raise ValueError(f"{label} has compact state, but its group has no {_storage.VERSION_KEY}")
+        raise ValueError(
+            f"{label} has compact state, but its group has no {_storage.VERSION_KEY}; "
+            "load it into an optimiser of its own format, and pass on that one's state_dict()"
+        )
     _load_own(optimizer, label, param, group, state)
     if not _has_stepped(saved):
         return state

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._tracing.fuse import fuse
 from . import _storage
 from ._base import Params
-from ._common import BuiltIn, Counter, Scalar, decayed, is_off, rounding_once
+from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, is_off, rounding_once
 from ._options import Group, checked
 
 
@@ -24,12 +24,14 @@ def sgd(
     dampening: float,
     weight_decay: float | None,
     nesterov: bool,
+    cautious: bool = False,
 ) -> None:
     grad = decayed(param, grad, lr, weight_decay)
     if momentum_buffer is not None:
         # `first` is 1 when the buffer is new: it then starts as the gradient itself.
         momentum_buffer.mul_(momentum).add_(grad, alpha=1 - dampening * (1 - first))
-        grad = grad + momentum * momentum_buffer if nesterov else momentum_buffer
+        update = grad + momentum * momentum_buffer if nesterov else momentum_buffer
+        grad = cautiously(update, grad, cautious)
     param -= lr * grad
 
 
@@ -37,7 +39,7 @@ class SGD(BuiltIn):
     """`torch.optim.SGD`: `param -= lr * grad`, with optional momentum."""
 
     rule = sgd
-    accepts_sparse = True
+    accepts_sparse = _equals_dense_step = True
 
     def __init__(
         self,
@@ -59,6 +61,9 @@ class SGD(BuiltIn):
 
     def state_keys(self, group: Group) -> tuple[str, ...]:
         return () if is_off(group["momentum"]) else ("momentum_buffer",)
+
+    def steps_rows(self, group: Group) -> bool:
+        return is_off(group["momentum"]) and is_off(group["weight_decay"])
 
 
 @rounding_once
@@ -128,17 +133,21 @@ def adagrad(
     lr_decay: float,
     eps: float,
     weight_decay: float | None,
+    rowwise: bool = False,
 ) -> None:
     grad = decayed(param, grad, lr, weight_decay)
-    sum.addcmul_(grad, grad)
+    sum.add_(grad.square().mean(-1, keepdim=True)) if rowwise else sum.addcmul_(grad, grad)
     param.addcdiv_(grad, sum.sqrt() + eps, value=-lr / (1 + (step - 1) * lr_decay))
 
 
 class Adagrad(BuiltIn):
-    """`torch.optim.Adagrad`: `param -= lr * grad / (sqrt(sum of squared gradients) + eps)`."""
+    """`torch.optim.Adagrad`: `param -= lr * grad / (sqrt(sum of squared gradients) + eps)`.
+
+    With `rowwise=True` the last dimension shares one sum, of its mean square.
+    """
 
     rule = adagrad
-    accepts_sparse = True
+    accepts_sparse = _equals_dense_step = True
 
     def __init__(
         self,
@@ -168,8 +177,16 @@ class Adagrad(BuiltIn):
                 }
 
     def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
+        if key in self._small_keys(group):
+            param = param.detach().sum(-1, keepdim=True)
         state = super().initial_state(key, param, group)
         return _filled(state, group["initial_accumulator_value"]) if key == "sum" else state
+
+    def _small_keys(self, group: Group) -> tuple[str, ...]:
+        return ("sum",) if group.get("rowwise") else ()
+
+    def steps_rows(self, group: Group) -> bool:
+        return is_off(group["weight_decay"])
 
     def share_memory(self) -> None:
         for state in self.state.values():
@@ -238,6 +255,7 @@ def rmsprop(
     eps: float,
     weight_decay: float | None,
     momentum: float,
+    cautious: bool = False,
 ) -> None:
     grad = decayed(param, grad, lr, weight_decay)
     variance = square_avg.mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
@@ -246,7 +264,7 @@ def rmsprop(
         variance = variance - grad_avg * grad_avg
     update = grad / (variance.sqrt() + eps)
     if momentum_buffer is not None:
-        update = momentum_buffer.mul_(momentum).add_(update)
+        update = cautiously(momentum_buffer.mul_(momentum).add_(update), grad, cautious)
     param -= lr * update
 
 

@@ -1,6 +1,6 @@
 """From an optimiser's groups to the arguments of its fused update."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core.native import native
 from .._core.private_torch import version_of
-from . import _storage
+from . import _sparse, _storage
 from ._formats import COUNT, LOW, MASTER_BITS, MASTER_DTYPE, MASTERED, PACKED_KEYS
 from ._options import Group, plain
 from ._reading import ENTRIES, STATE_KEYS, learn
@@ -21,17 +21,89 @@ if TYPE_CHECKING:
 # The lists and scalars for one call of `Rule.update`. Its first lists are `param`, `grad`, `ema`
 # and the master bits.
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
-Added = list[tuple[Tensor, str, int | None]]  # state that a step made, and its parameter's version
+Job = tuple[Any, Batch]  # with the update to call
 
+
+class Pending(NamedTuple):
+    """What collecting leaves for the step to finish, or to undo."""
+
+    added: list[tuple[Tensor, str, int | None]]  # new state, with its parameter's version
+    rows: list[_sparse.Rows]
+
+
+WHOLE = "whole.group"  # in a part of a group
 _PLAIN = frozenset((float, int, bool, type(None)))  # far quicker to rule out than `isinstance`
 _MOST_READINGS = 64
 _NAMES = "option.names"  # so that a reading fits no group with further options
 
 
-def batches_of(optimizer: "FusedOptimizer", groups: list[Group], added: Added) -> list[Batch]:
+def jobs_of(optimizer: "FusedOptimizer", groups: list[Group], pending: Pending) -> list[Job]:
     """For the parameters of these groups that have a gradient. It makes any missing state."""
+    if not optimizer.other_rules:
+        return _jobs(optimizer, groups, pending)
+    parts: dict[str | None, dict[Any, Group]] = {}
+    places: dict[str | None, dict[Any, list[int]]] = {}
+    members = [(at, param) for at, group in enumerate(groups) for param in group["params"]]
+    for place, (at, param) in enumerate(members):
+        if param.grad is not None:
+            name, key = (
+                optimizer.rule_for(param, groups[at].get(WHOLE, groups[at])),
+                (at, param.dtype),
+            )
+            if key not in parts.setdefault(name, {}):
+                parts[name][key] = {k: x for k, x in groups[at].items() if k != WHOLE} | {
+                    "params": []
+                }
+            parts[name][key]["params"].append(param)
+            places.setdefault(name, {}).setdefault(key, []).append(place)
+    jobs = []
+    for name, own in parts.items():
+        with optimizer._using(name):
+            found = _jobs(optimizer, list(own.values()), pending)
+        jobs += renumbered(found, [place for each in places[name].values() for place in each])
+    return jobs
+
+
+def _jobs(optimizer: "FusedOptimizer", groups: list[Group], pending: Pending) -> list[Job]:
     batches = None if is_dynamo_compiling() else _collect(optimizer, groups)
-    return _collect_slowly(optimizer, groups, added) if batches is None else batches
+    if batches is None:
+        batches = _collect_slowly(optimizer, groups, pending)
+    update = optimizer._rule.update
+    return [(update, batch) for batch in batches]
+
+
+def renumbered(jobs: list[Job], places: list[int]) -> list[Job]:
+    """For jobs of some of the parameters, so that each draws the random bits of its own place."""
+    for _, (_, options) in jobs:
+        if ENTRIES in options:
+            options[ENTRIES] = [places[at] for at in options[ENTRIES]]
+    return jobs
+
+
+def has_totals(optimizer: "FusedOptimizer", groups: list[Group]) -> bool:
+    """Whether a step of these groups would take a total over the list."""
+    for group in groups:
+        # One parameter for each rule.
+        chosen = (
+            {optimizer.rule_for(x, group): x for x in group["params"]}
+            if optimizer.other_rules
+            else {}
+        )
+        for name, own in (
+            {k: group | {"params": [x]} for k, x in chosen.items()} or {None: group}
+        ).items():
+            with optimizer._using(name):
+                rule: Any = optimizer._rule
+                keys, options = _storage.keys_of(optimizer, own, False), _options(optimizer, own)
+            lists = (0, 0, None, None, *[0 if key in keys else None for key in rule.tensors])
+            scalars = {key: 0 for key in keys if key not in rule.tensors}
+            scalars |= {"first": 0} if "first" in rule.keywords else {}
+            plain_options = {
+                key: x for key, x in options.items() if not key.startswith("rounding.")
+            }
+            if rule.update._has_totals(lists, plain_options | scalars):
+                return True
+    return False
 
 
 def part_of(batch: Batch, entries: list[int]) -> Batch:
@@ -43,7 +115,7 @@ def part_of(batch: Batch, entries: list[int]) -> Batch:
 
 def _options(optimizer: "FusedOptimizer", group: Group) -> Group:
     """The update's keywords for one group, as far as they follow from the group alone."""
-    keywords, options = optimizer._rule.keywords, optimizer.options(group)
+    keywords, options = optimizer._rule.keywords, optimizer.options(group.get(WHOLE, group))
     for key, value in options.items():
         if type(value) not in _PLAIN:
             is_vector = isinstance(value, Tensor) and value.dim()
@@ -91,7 +163,7 @@ def _collect(optimizer: "FusedOptimizer", groups: list[Group]) -> list[Batch] | 
             readings.append(reading)
 
     # A subclass may compute its options in any way, so the engine gets the results as groups.
-    given, groups, readings = groups, [], optimizer._readings.setdefault(None, [])
+    given, groups, readings = groups, [], optimizer._readings.setdefault(optimizer._active[0], [])
     for group in given:
         options = _flattened(optimizer, group)
         groups.append(options | {"params": group["params"], _NAMES: " ".join(options)})
@@ -105,7 +177,9 @@ def _collect(optimizer: "FusedOptimizer", groups: list[Group]) -> list[Batch] | 
     return found
 
 
-def _collect_slowly(optimizer: "FusedOptimizer", groups: list[Group], added: Added) -> list[Batch]:
+def _collect_slowly(
+    optimizer: "FusedOptimizer", groups: list[Group], pending: Pending
+) -> list[Batch]:
     batches, offset = [], 0
     zeros = _storage.zeros_for(optimizer, groups, lambda param: param.grad is not None)
     for group in groups:
@@ -116,7 +190,7 @@ def _collect_slowly(optimizer: "FusedOptimizer", groups: list[Group], added: Add
                 parts[_storage.master_dtype(optimizer, param, group)].append(at)
         for dtype, entries in parts.items():
             if entries:
-                lists, own = _batch(optimizer, group, entries, dtype, dict(options), zeros, added)
+                lists, own = _batch(optimizer, group, entries, dtype, dict(options), zeros, pending)
                 if "rounding.key" in options:
                     own[ENTRIES] = [offset + at for at in entries]
                 batches.append((lists, own))
@@ -131,18 +205,18 @@ def _batch(
     master_dtype: torch.dtype | None,
     options: Group,
     zeros: _storage.Zeros,
-    added: Added,
+    pending: Pending,
 ) -> Batch:
     rule, mastered = optimizer._rule, master_dtype is not None
     keys = _storage.keys_of(optimizer, group, mastered)
-    rows = [_row(optimizer, group, at, keys, zeros, added) for at in entries]
+    rows = [_row(optimizer, group, at, keys, zeros, pending) for at in entries]
     first, params, grads, *columns = [[row[k] for row in rows] for k in range(len(rows[0]))]
     state = dict(zip(keys, columns, strict=True))
     lists = (params, grads, None, *[state.pop(key, None) for key in (LOW, *rule.tensors)])
     if "first" in rule.keywords and "first" not in options:
         options["first"] = first
     if mastered:
-        options[MASTER_BITS] = str(optimizer._keyword(group, "master_bits"))
+        options[MASTER_BITS] = "24" if optimizer._keyword(group, "master_bits") == 24 else "32"
         options[MASTER_DTYPE] = master_dtype
     return lists, options | state
 
@@ -153,14 +227,15 @@ def _row(
     index: int,
     keys: tuple[str, ...],
     zeros: _storage.Zeros,
-    added: Added,
+    pending: Pending,
 ) -> list[Any]:
     """Whether a parameter's state is new; the parameter, its gradient and its state."""
     name, param = type(optimizer).__name__, group["params"][index]
     grad = param.grad
     if grad.layout != torch.strided:
         refuse_sparse(optimizer, index)
-        grad = grad.to_dense()
+    if param.is_complex() and not optimizer._takes_complex:
+        raise RuntimeError(f"foreach.{name}: {name} does not support complex parameters")
     state = optimizer.state[param] if keys else {}
     ruled = [key for key in keys if key not in (COUNT, LOW)]
     missing = [key for key in ruled if state.get(key) is None]
@@ -174,7 +249,7 @@ def _row(
         if state.get(key) is None:
             entry = param, key, version_of(param)
             state[key] = _storage.new_state(optimizer, key, param, group, zeros)
-            added.append(entry)
+            pending.added.append(entry)
         elif not isinstance(state[key], Tensor):
             state[key] = optimizer.initial_state(key, param, group).fill_(state[key])
     if LOW in keys and state[LOW].dtype != _storage.low_dtype(optimizer, group):
@@ -182,8 +257,37 @@ def _row(
             f"foreach.{name}: master_bits has changed since params[{index}] got its state; "
             "to convert it, call load_state_dict(state_dict())"
         )
-    tensors = [param, grad.resolve_conj(), *[state[key] for key in keys]]
+    tensors = [param, *[state[key] for key in keys]]
+    if grad.layout != torch.strided:
+        label = f"foreach.{name}: params[{index}]"
+        grad, tensors = _densely(optimizer, group, label, grad, tensors, pending)
+    tensors.insert(1, grad.resolve_conj())
     return [1 if missing else 0, *[as_real(x) for x in tensors]]
+
+
+def _densely(
+    optimizer: "FusedOptimizer",
+    group: Group,
+    label: str,
+    grad: Tensor,
+    tensors: list[Tensor],
+    pending: Pending,
+) -> tuple[Tensor, list[Tensor]]:
+    """A sparse gradient, the parameter and its state: just the touched rows, if those will do."""
+    grad = grad.to_sparse()
+    _sparse.check(grad, label)
+    if torch.is_grad_enabled() or not grad.dim() or not optimizer.steps_rows(group):
+        return grad.to_dense(), tensors
+    if not all(_sparse.has_rows(x, grad) for x in tensors if x.dim()):
+        if not optimizer._equals_dense_step:
+            raise RuntimeError(
+                f"{label} has state, such as 8-bit blocks, that spans its sparse rows"
+            )
+        return grad.to_dense(), tensors
+    indices, values = _sparse.merged(grad)
+    rows = {at: _sparse.rows_of(x, indices) for at, x in enumerate(tensors) if x.dim()}
+    pending.rows.extend(rows.values())
+    return values, [rows[at].copies if at in rows else x for at, x in enumerate(tensors)]
 
 
 def refuse_sparse(optimizer: "FusedOptimizer", index: int) -> None:

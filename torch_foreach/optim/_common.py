@@ -1,14 +1,14 @@
 """What the built-in optimisers share: types, and weight decay that costs nothing when it is off."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 
 from .._tracing.fuse import Fused, fuse
 from .._tracing.symbol import Symbol
-from ._base import FusedOptimizer
+from ._base import FusedOptimizer, Params
 from ._options import Group, check_numbers
 
 Scalar = float | Tensor
@@ -37,6 +37,18 @@ def is_off(value: Scalar) -> bool:
 
 
 class BuiltIn(FusedOptimizer):
+    def __init__(self, params: Params, defaults: Group, **common: Any) -> None:
+        # These join the groups only if they are on, as PyTorch's checkpoints lack them.
+        for key in {"cautious", "rowwise"} & common.keys() & {*self._rules[None].keywords}:
+            defaults = defaults | ({key: True} if common.pop(key) else {})
+        super().__init__(params, defaults, **common)
+
+    def _without_effect(self, group: Group) -> Iterable[str]:
+        yield from super()._without_effect(group)
+        has_momentum = "cautious" in self._rule.keywords and not is_off(group.get("momentum", 1))
+        if group.get("cautious") and not has_momentum:
+            yield "cautious has no effect without momentum"
+
     def _check_group(self, label: str, group: Group) -> None:
         check_numbers(label, self.defaults, group)
 
@@ -55,3 +67,11 @@ def decayed(param: Any, grad: Any, lr: Any, weight_decay: Any, decoupled: bool =
         param *= 1 - lr * weight_decay
         return grad
     return grad + weight_decay * param
+
+
+def cautiously(update: Any, grad: Any, cautious: bool) -> Any:
+    """Drops what goes against the gradient, and scales up the rest (Liang et al., 2024)."""
+    if not cautious:
+        return update
+    agrees = (update * grad > 0).to(update.dtype)
+    return update * agrees * (1 / agrees.mean().clamp(min=1e-3))

@@ -18,6 +18,7 @@ from ._collect import refuse_sparse
 from ._ema import EMA, Work
 from ._link import Link
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group
+from ._update import is_built_in
 
 _BUCKET_BYTES = 16 << 20
 _AHEAD = 2  # buckets that are on their way down while one is stepped
@@ -44,14 +45,18 @@ class Offload(Optimizer):
         self._start()
         super().__init__(params, {})
         self._inner = optimizer_class([self._twinned(g) for g in self.param_groups], **kwargs)
+        if isinstance(self._inner, torch.optim.LBFGS):
+            raise TypeError(
+                "foreach.Offload: LBFGS runs the model within its step, which it cannot here"
+            )
         self.defaults = self._inner.defaults
         self._take_back()
-        self._seen.clear()  # before training, weights are often set through `.data`
 
     def _start(self) -> None:
         self._twins: dict[Tensor, Tensor] = {}
         self._seen: dict[Tensor, Any] = {}  # each parameter, as it was when its twin equalled it
         self._links: dict[torch.device, Link] = {}
+        self._is_training = False
 
     def __getattr__(self, name: str) -> Any:
         if name in _INNER_ATTRIBUTES:
@@ -66,6 +71,7 @@ class Offload(Optimizer):
                 raise TypeError(f"foreach.Offload: ema must be an EMA, not {type(value).__name__}")
             value._attach(self)
         if name in _INNER_ATTRIBUTES:
+            getattr(self._inner, name)  # which raises if the inner class has no such keyword
             setattr(self._inner, name, value)
         else:
             super().__setattr__(name, value)
@@ -82,7 +88,8 @@ class Offload(Optimizer):
                     "use the optimiser itself"
                 )
             pins = param.requires_grad and not param.is_cpu
-            twin = self._twins[param] = torch.empty_like(param, device="cpu", pin_memory=pins)
+            with torch.inference_mode(False):
+                twin = self._twins[param] = torch.empty_like(param, device="cpu", pin_memory=pins)
             twin.grad_dtype = None
             self._seen.pop(param, None)
         return twin
@@ -146,15 +153,18 @@ class Offload(Optimizer):
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. Returns what `closure` returns."""
+        if not self._is_training:  # until now, weights are often set through `.data`
+            self._seen.clear()
+            self._is_training = True
         if isinstance(closure, Backward):
-            with self._hosted(), _Transfers(self) as transfers:
+            with self._hosted(), _Transfers(self, True) as transfers:
                 return closure.run(transfers)
         with torch.enable_grad():
             loss = None if closure is None else closure()
         params = list({param: None for param in self._params() if param.grad is not None})
         with self._hosted() as inner, torch.no_grad():
-            norm = None
-            if self._takes_parts():
+            norm, in_parts = None, self._takes_parts()
+            if in_parts:
                 for group in self.param_groups:
                     for index, param in enumerate(group["params"]):
                         if param.grad is not None and param.grad.layout != torch.strided:
@@ -164,20 +174,24 @@ class Offload(Optimizer):
                     inner._grad_norm[0], norm = norm, norm.cpu()
                     if inner.skip_nonfinite and not norm.isfinite():
                         return loss
-            with _Transfers(self, norm, _step.is_a_trial(self.param_groups)) as transfers:
-                for bucket in _buckets(params) if self._takes_parts() else [params]:
+            with _Transfers(self, in_parts, norm, _step.is_a_trial(self.param_groups)) as transfers:
+                for bucket in _buckets(params) if in_parts else [params]:
                     transfers.take(bucket)
                 transfers.finish()
         return loss
 
     def _takes_parts(self) -> bool:
-        return isinstance(self._inner, FusedOptimizer) and self._inner._has_usual_step()
+        """Not if the step, or a subclass's options, may depend on all the gradients."""
+        inner = self._inner
+        if not isinstance(inner, FusedOptimizer) or not is_built_in(type(inner).options):
+            return False
+        return inner._has_usual_step() and not inner._spans_the_list(self.param_groups)
 
     def step_in_backward(self) -> AbstractContextManager[None]:
         """As `FusedOptimizer`'s. The copies and the host's work then overlap with backward."""
         if not isinstance(self._inner, FusedOptimizer):
             raise RuntimeError("foreach.Offload: step_in_backward needs a FusedOptimizer")
-        self._inner._check_parts_in_backward()
+        self._inner._check_parts_in_backward(self.param_groups)
         return stepping_in_backward(self)
 
     def master_weight(self, param: Tensor) -> Tensor:
@@ -186,6 +200,8 @@ class Offload(Optimizer):
             raise ValueError("foreach.Offload: that is not one of its parameters")
         with self._hosted() as inner:
             self._refresh([param])
+            if not isinstance(inner, FusedOptimizer):
+                return self._twins[param].to(torch.float32, copy=True)
             return inner.master_weight(self._twins[param])
 
     def _switch_mode(self, name: str, *args: Any, **kwargs: Any) -> None:
@@ -220,7 +236,7 @@ class Offload(Optimizer):
 
         with self.register_load_state_dict_pre_hook(load):
             super().load_state_dict(dict(state_dict))
-        self._seen.clear()
+        self._is_training = False
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_inner": self._inner, "ema": self.ema}
@@ -248,13 +264,15 @@ def _buckets(params: list[Tensor]) -> Iterator[list[Tensor]]:
 class _Transfers(AbstractContextManager["_Transfers"]):
     """One step. While the host steps a bucket, later ones come down and earlier ones go up."""
 
-    def __init__(self, owner: Offload, norm: Tensor | None = None, is_trial: bool = False) -> None:
+    def __init__(
+        self, owner: Offload, in_parts: bool, norm: Tensor | None = None, is_trial: bool = False
+    ) -> None:
         self._owner, self._parts = owner, None
         self._coming: deque[list[tuple[Link, list[Tensor], Callable[[], list[Tensor]]]]] = deque()
         ema = None if is_trial else owner.ema
         self._averages: Work | None = None if ema is None else ema._share(owner)
         decay = 0.0 if ema is None else ema.decay
-        if owner._takes_parts():
+        if in_parts:
             work = self._averages
             if work is not None:  # an average that is on the host moves within the pass
                 stepped = [x.is_cpu and x.requires_grad and x in owner._twins for x in work.values]

@@ -25,8 +25,9 @@ _VALID: dict[str, tuple[str, Any]] = {
 
 _NOT_NEGATIVE = (
     *("lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay", "momentum_decay"),
-    *("initial_accumulator_value", "warmup_steps"),
+    *("initial_accumulator_value", "warmup_steps", "adamw_eps", "d_coef"),
 )
+_MAY_BE_NONE = ("clip_exp", "beta3", "alpha_warmup", "beta3_warmup")
 # PyTorch's words for them, which its users' tests look for.
 _WORDS = {"lr": "learning rate", "eps": "epsilon value"}
 
@@ -53,8 +54,13 @@ def check_numbers(label: str, defaults: Group, group: Group) -> None:
     for key, default in defaults.items():
         value = plain(group.get(key, default))
         if isinstance(default, (tuple, list)):
-            if not isinstance(value, (tuple, list)) or [*map(is_number, value)] != [True, True]:
-                raise ValueError(f"{label} {key} must be a pair of numbers, and is {value!r}")
+            items = value if isinstance(value, (tuple, list)) else ()
+            pairs = zip(items, default, strict=False)
+            if len(items) != len(default) or not all(is_number(x) or x is y for x, y in pairs):
+                wanted = "a pair of" if len(default) == 2 else len(default)
+                raise ValueError(f"{label} {key} must be {wanted} numbers, and is {value!r}")
+        elif key in _MAY_BE_NONE and value is None:
+            continue
         elif type(default) is not bool and is_number(default) and not is_number(value):
             raise ValueError(f"{label} {key} must be a number, and is {value!r}")
 
@@ -67,7 +73,7 @@ def checked(arguments: dict[str, Any]) -> dict[str, Any]:
     # torch.distributed.checkpoint wants every key of ours to be in a checkpoint of PyTorch's.
     if theirs := getattr(torch.optim, arguments["__class__"].__name__, None):
         for key in {"fused", "capturable"} - set(inspect.signature(theirs).parameters):
-            del defaults[key]
+            defaults.pop(key, None)
 
     def require(holds: Any, complaint: str) -> None:
         if not holds:
@@ -78,9 +84,13 @@ def checked(arguments: dict[str, Any]) -> dict[str, Any]:
         require(
             not isinstance(value, Tensor) or value.numel() == 1, f"Tensor {key} must be 1-element"
         )
-        if key in _NOT_NEGATIVE:
+        if key in (*_NOT_NEGATIVE, *_MAY_BE_NONE) and not isinstance(
+            value, (tuple, list, type(None))
+        ):
             require(value >= 0, f"Invalid {_WORDS.get(key, key + ' value')}: {value}")
-    require(len(betas) in (0, 2), "betas must be a pair")
+    if "betas" in defaults:
+        count = len(inspect.signature(arguments["__class__"]).parameters["betas"].default)
+        require(len(betas) == count, f"betas must be {'a pair' if count == 2 else 'three numbers'}")
     for index, beta in enumerate(betas.values()):
         require(0 <= beta < 1, f"Invalid beta parameter at index {index}: {beta}")
     if "rho" in defaults:
@@ -88,7 +98,7 @@ def checked(arguments: dict[str, Any]) -> dict[str, Any]:
     if "etas" in defaults:
         shrink, grow = defaults["etas"]
         require(0 < shrink < 1 < grow, f"Invalid eta values: {shrink}, {grow}")
-    if defaults.get("nesterov"):
+    if defaults.get("nesterov") and "dampening" in defaults:
         holds = defaults["momentum"] > 0 and defaults["dampening"] == 0
         require(holds, "Nesterov momentum requires a momentum and zero dampening")
     return defaults

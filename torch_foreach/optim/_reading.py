@@ -125,5 +125,6 @@ def _reading(
     graph, update = None, cast(Any, rule.update)
     if rule.is_built_in and ENTRIES not in options:
         scalars = {key: value if source == _CONSTANT else 0 for key, source, value, _ in keywords}
-        graph = update._graph(tuple(lists), scalars).handle
+        traced = update._graph(tuple(lists), scalars)
+        graph = None if traced.is_staged else traced.handle
     return Reading(conditions, keys, lists, keywords, graph)

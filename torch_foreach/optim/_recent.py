@@ -8,7 +8,7 @@ from torch import Tensor
 from .._tracing.fuse import kernel
 from . import _storage
 from ._base import Params
-from ._common import BuiltIn, Counter, Scalar, decayed, rounding_once
+from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, rounding_once
 from ._formats import formatted
 from ._options import Group, checked
 
@@ -23,9 +23,10 @@ def lion(
     beta1: float,
     beta2: float,
     weight_decay: float | None,
+    cautious: bool = False,
 ) -> None:
     decayed(param, grad, lr, weight_decay, decoupled=True)
-    param -= lr * torch.lerp(grad, exp_avg, beta1).sign()
+    param -= lr * cautiously(torch.lerp(grad, exp_avg, beta1).sign(), grad, cautious)
     exp_avg.lerp_(grad, 1 - beta2)
 
 
@@ -67,12 +68,13 @@ def lamb(
     beta2: float,
     eps: float,
     weight_decay: float | None,
+    cautious: bool = False,
 ) -> None:
     exp_avg.lerp_(grad, 1 - beta1)
     exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
     root = (1 - beta2**step) ** 0.5
     update = exp_avg * (root / (1 - beta1**step)) / (exp_avg_sq.sqrt() + eps * root)
-    update = decayed(param, update, lr, weight_decay)
+    update = decayed(param, cautiously(update, grad, cautious), lr, weight_decay)
     size, reach = param.norm(), update.norm()
     trusted = (size > 0) & (reach > 0)
     param -= lr * torch.where(trusted, size / torch.where(trusted, reach, 1.0), 1.0) * update

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core.private_torch import set_grad_enabled, version_of
+from .._backends.staged import run_together
+from .._core.private_torch import never_compiled, set_grad_enabled, version_of
 from .._ops.api import FUNCTIONS
-from ._collect import Added, Batch, as_real, batches_of, part_of, seed_for
+from ._collect import WHOLE, Job, Pending, as_real, jobs_of, part_of, renumbered, seed_for
 from ._ema import Work
 from ._options import Group
 from ._ranks import norm_over
-from ._reading import ENTRIES
+from ._sparse import merged
 
 if TYPE_CHECKING:
     from ._base import FusedOptimizer
@@ -23,40 +24,40 @@ def step(optimizer: "FusedOptimizer") -> None:
     _undoably(optimizer, _update)
 
 
-def _undoably(optimizer: "FusedOptimizer", update: Callable[[Any, Added], bool]) -> None:
+def _undoably(optimizer: "FusedOptimizer", update: Callable[[Any, Pending], bool]) -> None:
     was_enabled = torch.is_grad_enabled()
-    added: Added = []
+    pending = Pending([], [])
     stepped = False
     try:
         set_grad_enabled(bool(optimizer.defaults.get("differentiable")))
-        stepped = update(optimizer, added)
+        stepped = update(optimizer, pending)
     finally:
         set_grad_enabled(was_enabled)
         # A step that did not happen leaves no trace. Ctrl-C may come after some parameters were
         # written, and those keep their new state.
-        for param, key, version in () if stepped else added:
+        for param, key, version in () if stepped else pending.added:
             if version_of(param) == version:
                 del optimizer.state[param][key]
                 if not optimizer.state[param]:
                     del optimizer.state[param]
 
 
-def _update(optimizer: "FusedOptimizer", added: Added) -> bool:
+def _update(optimizer: "FusedOptimizer", pending: Pending) -> bool:
     ema, groups = optimizer._ema, optimizer.param_groups
-    batches = batches_of(optimizer, groups, added)
+    jobs = jobs_of(optimizer, groups, pending)
     draws = optimizer.rounding == "stochastic"
-    for _, options in batches:
+    for _, (_, options) in jobs:
         draws = draws or "rounding.key" in options
     is_trial = (ema is not None or draws) and not is_dynamo_compiling() and is_a_trial(groups)
     if ema is not None and not is_trial:
-        batches, rest = _with_averages(batches, ema._share(optimizer), ema._decay)
+        jobs, rest = _with_averages(jobs, ema._share(optimizer), ema._decay)
     norm = None
     if needs_norm(optimizer):
-        norm = norm_of(optimizer, batches[0][0][1] if len(batches) == 1 else gradients(groups))
+        norm = norm_of(optimizer, jobs[0][1][0][1] if len(jobs) == 1 else gradients(groups))
         if optimizer.skip_nonfinite and not norm.isfinite():
             optimizer._grad_norm[0] = norm
             return False
-    _run(optimizer, batches, norm)
+    _run(optimizer, jobs, norm, pending)
     if norm is not None:
         optimizer._grad_norm[0] = norm
     if ema is not None and not is_trial:
@@ -91,15 +92,15 @@ class Parts:
         for param, at in map(self._params.__getitem__, places):
             members.setdefault(at, []).append(param)
 
-        def update(optimizer: "FusedOptimizer", added: Added) -> bool:
-            groups = [optimizer.param_groups[at] | {"params": own} for at, own in members.items()]
-            batches = batches_of(optimizer, groups, added)
-            for _, options in batches:
-                if ENTRIES in options:
-                    options[ENTRIES] = [places[at] for at in options[ENTRIES]]
+        def update(optimizer: "FusedOptimizer", pending: Pending) -> bool:
+            wholes = optimizer.param_groups
+            groups = [
+                wholes[at] | {"params": own, WHOLE: wholes[at]} for at, own in members.items()
+            ]
+            jobs = renumbered(jobs_of(optimizer, groups, pending), places)
             if self._averages is not None:
-                batches, self._averages = _with_averages(batches, self._averages, self._decay)
-            _run(optimizer, batches, self._norm)
+                jobs, self._averages = _with_averages(jobs, self._averages, self._decay)
+            _run(optimizer, jobs, self._norm, pending)
             return True
 
         _undoably(self._optimizer, update)
@@ -111,48 +112,67 @@ class Parts:
         _advance_rounding(self._optimizer, self._is_trial)
 
 
-def _with_averages(batches: list[Batch], work: Work, decay: float) -> tuple[list[Batch], Work]:
-    """The batches with the averages that can move in their passes, and the work that is left."""
-    whole: list[Batch] = []
-    for batch in batches:
-        if batch[0][3] is None:
-            whole.append(batch)
+def _with_averages(jobs: list[Job], work: Work, decay: float) -> tuple[list[Job], Work]:
+    """The jobs with the averages that can move in their passes, and the work that is left."""
+    whole: list[Job] = []
+    for update, batch in jobs:
+        params, _, _, low, *_ = batch[0]
+        if low is None:
+            whole.append((update, batch))
             continue
         # Only the pass sees master weights, so those with an average get one to themselves.
         ids = {id(value) for value in work.values}
         for has_one in (True, False):
-            if own := [at for at, x in enumerate(batch[0][0]) if (id(x) in ids) == has_one]:
-                whole.append(batch if len(own) == len(batch[0][0]) else part_of(batch, own))
-    shares, rest = work.divided([lists[0] for lists, _ in whole])
+            if own := [at for at, x in enumerate(params) if (id(x) in ids) == has_one]:
+                whole.append((update, batch if len(own) == len(params) else part_of(batch, own)))
+    shares, rest = work.divided([lists[0] for _, (lists, _) in whole])
     for at, share in enumerate(shares):
-        lists, options = whole[at]
-        whole[at], options["ema.decay"] = ((*lists[:2], share, *lists[3:]), options), decay
+        update, (lists, options) = whole[at]
+        options["ema.decay"] = decay
+        whole[at] = update, ((*lists[:2], share, *lists[3:]), options)
     return whole, rest
 
 
-def _run(optimizer: "FusedOptimizer", batches: list[Batch], norm: Tensor | None) -> None:
-    for _, options in batches if optimizer.max_grad_norm is not None else ():
+def _run(
+    optimizer: "FusedOptimizer", jobs: list[Job], norm: Tensor | None, pending: Pending
+) -> None:
+    for _, (_, options) in jobs if optimizer.max_grad_norm is not None else ():
         options["clip.norm"], options["clip.bound"] = norm, optimizer.max_grad_norm
-    update: Any = optimizer._rule.update
-    if is_dynamo_compiling():
-        for lists, options in batches:
-            update(*lists, **options)
-        return
-    for lists, options in batches[1:]:
-        update._check(lists, options)
-    for lists, options in batches:
-        update._run(lists, options)
+    is_joint = len(jobs) > 1 and any([update._has_totals(*batch) for update, batch in jobs])
+    # The first call checks itself, unless something is written before it.
+    for update, batch in (
+        () if is_dynamo_compiling() else jobs[not (is_joint or optimizer.shared_state) :]
+    ):
+        update._check(*batch)
+    # Each entry has a copy of the shared state, and each computes the same new value for it.
+    copies = {
+        key: [x for _, (_, options) in jobs for x in options.get(key, ())]
+        for key in optimizer.shared_state
+    }
+    for key, own in copies.items():
+        FUNCTIONS["fill_"](own, optimizer.param_groups[0][key])
+    if is_joint:
+        _run_together(jobs)
+    else:
+        for update, (lists, options) in jobs:
+            update(*lists, **options) if is_dynamo_compiling() else update._run(lists, options)
+    for rows in pending.rows:
+        rows.put_back()
+    for key, own in copies.items():
+        for group in optimizer.param_groups if own else ():
+            group[key] = own[0].clone()
+
+
+@never_compiled
+def _run_together(jobs: list[Job]) -> None:
+    run_together([update._call(*batch, draws=True) for update, batch in jobs])
 
 
 def gradients(groups: list[Group]) -> list[Tensor]:
     """In the order of the parameters, so that their norm does not depend on how they batch."""
     grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
-    return [
-        x
-        if x.layout == torch.strided and not x.is_complex()
-        else as_real(x.to_dense().resolve_conj())
-        for x in grads
-    ]
+    dense = [x if x.layout == torch.strided else merged(x.to_sparse())[1] for x in grads]
+    return [as_real(x.resolve_conj()) if x.is_complex() else x for x in dense]
 
 
 def needs_norm(optimizer: "FusedOptimizer") -> bool:

@@ -40,7 +40,7 @@ def has_format(optimizer: "FusedOptimizer", group: Group) -> bool:
 
 
 def is_8bit(optimizer: "FusedOptimizer", group: Group) -> bool:
-    return isinstance(optimizer._keyword(group, "state_dtype"), str)
+    return optimizer._keyword(group, "state_dtype") == "8bit"
 
 
 def packed_keys(optimizer: "FusedOptimizer", group: Group) -> list[str]:
@@ -85,8 +85,10 @@ def _shards_between_blocks(param: Any) -> bool:
     return True
 
 
-def suits_blocks(param: Tensor) -> bool:
+def suits_blocks(optimizer: "FusedOptimizer", param: Tensor, group: Group) -> bool:
     is_large = param.numel() >= LEAST_PACKED and param.is_floating_point()
+    if not optimizer._equals_dense_step and optimizer.steps_rows(group):
+        is_large = is_large and len(blocks_shape(param.shape)) > 2  # rows must be whole blocks
     return is_large and _shards_between_blocks(param)
 
 
@@ -185,9 +187,15 @@ def master_weight(param: Tensor, low: Tensor | None) -> Tensor:
         return _READ([param], [low], None, **master_variant(param, low))[0]
 
 
+def _is_uniform(optimizer: "FusedOptimizer", key: str, group: Group) -> bool:
+    """Whether one element of the parameter can stand for all, in `initial_state`."""
+    is_full_size = key in optimizer._rule.tensors and key not in optimizer._small_keys(group)
+    return is_full_size and is_built_in(type(optimizer).initial_state)
+
+
 def model_of(optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group) -> Tensor:
     """`initial_state`, for its dtype and shape. Ours are asked for one element, to save memory."""
-    if key in optimizer.scalar_state or not is_built_in(type(optimizer).initial_state):
+    if not _is_uniform(optimizer, key, group):
         return optimizer.initial_state(key, param, group)
     one = torch.zeros((), dtype=param.dtype, device=param.device)
     return optimizer.initial_state(key, one, group).expand(param.shape)
@@ -197,7 +205,9 @@ def packs(
     optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group, model: Tensor
 ) -> bool:
     is_usual = model.is_floating_point() and model.shape == param.shape
-    return is_usual and key in packed_keys(optimizer, group) and suits_blocks(param)
+    return (
+        is_usual and key in packed_keys(optimizer, group) and suits_blocks(optimizer, param, group)
+    )
 
 
 def zeros_for(
@@ -229,7 +239,7 @@ def _zero_model(
     """A tensor with the layout of this state, and its dtype, if it is known to start as zeros."""
     if key == LOW:
         return param, low_dtype(optimizer, group)
-    if key not in optimizer._rule.tensors or not is_built_in(type(optimizer).initial_state):
+    if not _is_uniform(optimizer, key, group):
         return None
     start = optimizer.initial_state(key, param.new_ones(()), group)  # a copy of it is not zero
     if start:
@@ -249,7 +259,7 @@ def new_state(
         return torch.zeros((), dtype=torch.int64, device="cpu")
     if key == LOW:
         return zeros_like(param, low_dtype(optimizer, group))
-    if key not in packed_keys(optimizer, group) or not suits_blocks(param):
+    if key not in packed_keys(optimizer, group) or not suits_blocks(optimizer, param, group):
         return optimizer.initial_state(key, param, group)
     model = model_of(optimizer, key, param, group)
     if not packs(optimizer, key, param, group, model):

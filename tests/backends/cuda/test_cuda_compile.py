@@ -84,7 +84,10 @@ def test_ieee_operations_are_not_approximated(name):
 
 
 @pytest.mark.parametrize("device", ["chain"], indirect=True)
-@each("name", [name for name in fe.optim.__all__ if name not in ("FusedOptimizer", "Offload")])
+@each(
+    "name",
+    [name for name in fe.optim.__all__ if name not in ("FusedOptimizer", "Offload", "stage")],
+)
 def test_every_optimiser_compiles(name, device, monkeypatch):
     from torch_foreach._backends.cuda import chain
 

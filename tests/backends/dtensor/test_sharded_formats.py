@@ -109,3 +109,13 @@ def test_sharded_float_state_loads_into_8_bits():
     assert second.state[params[0]]["exp_avg"].dtype == torch.uint8
     found, expected = full(x.state_dict(plain=True)["state"][0]["exp_avg"] for x in (second, first))
     assert distance(found, expected) < 0.01
+
+
+@each("name", ["Muon", "Adafactor", "Prodigy", "StableAdamW"])
+@on_every_rank
+def test_rules_with_rows_stages_and_totals_follow_one_process(name):
+    start = parameters(torch.float64, [(6, 5), (3, 9), (7,)])
+    params = [nn.Parameter(spread(x, line(), Shard(0))) for x in start]
+    ours, alone = (make(name, xs, max_grad_norm=1.0) for xs in (params, start))
+    train(ours, range(4), put=like), train(alone, range(4))
+    torch.testing.assert_close(full(params), start, rtol=1e-10, atol=1e-13)

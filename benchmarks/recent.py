@@ -1,0 +1,91 @@
+"""Adafactor, Muon, sparse steps, and recent variants of Adam."""
+
+import importlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import torch_foreach as fe
+
+from .harness import LIMIT, OURS, Contenders, Result, interleaved, memory_limit, parameters
+
+
+def adafactor(workload: str) -> Contenders:
+    params = parameters(workload)
+    peers = {"default": None, "foreach": True}
+    theirs = {name: torch.optim.Adafactor(params, foreach=x).step for name, x in peers.items()}
+    return {OURS: fe.optim.Adafactor(params).step} | theirs
+
+
+def muon(workload: str) -> Contenders:
+    params = parameters(workload)
+    return {OURS: fe.optim.Muon(params).step, "default": torch.optim.Muon(params).step}
+
+
+def sparse(name: str) -> Callable[[str], Contenders]:
+    def make(_: str) -> Contenders:
+        table = torch.zeros(1_000_000, 32)
+        optimizers = {
+            OURS: getattr(fe.optim, name)([table]),
+            "default": getattr(torch.optim, name)([table]),
+        }
+        # Other rows each time, as in training, so that they are not in the cache.
+        rows = torch.randint(len(table), (512, 1, 4096))
+        values = torch.randn(4096, 32)
+        grads = itertools.cycle(
+            [torch.sparse_coo_tensor(x, values, table.shape, check_invariants=True) for x in rows]
+        )
+
+        def stepping(optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+            def step() -> None:
+                table.grad = next(grads)
+                optimizer.step()
+
+            return step
+
+        return {key: stepping(optimizer) for key, optimizer in optimizers.items()}
+
+    return make
+
+
+def variant(name: str, passes: list[int], **options: Any) -> Callable[[str], Contenders]:
+    """`passes` has the limit's loops: one that reads a tensor, or one that steps so many."""
+
+    def make(workload: str) -> Contenders:
+        params = parameters(workload)
+        loops = [memory_limit(params, buffers) for buffers in passes]
+        contenders = {OURS: getattr(fe.optim, name)(params, lr=1e-5, **options).step}
+        if not options:
+            theirs = getattr(importlib.import_module("pytorch_optimizer"), name)
+            contenders["pytorch_optimizer"] = theirs(params, lr=1e-5).step
+        else:
+            contenders["fused, not cautious"] = torch.optim.AdamW(params, lr=1e-5, fused=True).step
+        return contenders | {LIMIT: lambda: [loop() for loop in loops]}
+
+    return make
+
+
+TABLE = "4,096 of 1M x 32"
+NEAR_LIMIT = {"resnet50": "1.2 limit"}
+CASES: dict[str, tuple[Callable[[str], Contenders], dict[str, str]]] = {
+    "Adafactor": (adafactor, {"lora_r8": "20x", "resnet50": "10x"}),
+    "Muon": (muon, {"lora_r8": "8x", "block": "1x"}),
+    "SparseAdam": (sparse("SparseAdam"), {TABLE: "3x"}),
+    "sparse Adagrad": (sparse("Adagrad"), {TABLE: "2x"}),
+    "sparse SGD": (sparse("SGD"), {TABLE: "1x"}),
+    "AdEMAMix": (variant("AdEMAMix", [5]), NEAR_LIMIT),
+    "ADOPT": (variant("ADOPT", [4]), NEAR_LIMIT),
+    "Adan": (variant("Adan", [6]), NEAR_LIMIT),
+    "StableAdamW": (variant("StableAdamW", [1, 1, 4]), NEAR_LIMIT),
+    "Prodigy": (variant("Prodigy", [1, 1, 1, 1, 5]), NEAR_LIMIT),
+    "cautious AdamW": (variant("AdamW", [1, 1, 4], cautious=True), NEAR_LIMIT),
+}
+
+
+def run(wanted: Any) -> Iterator[Result]:
+    for case, (make, targets) in CASES.items():
+        for workload, target in targets.items():
+            if wanted(case, workload):
+                yield Result(case, workload, interleaved(make(workload), 7), target)

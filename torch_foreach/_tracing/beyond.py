@@ -1,0 +1,117 @@
+"""What a fused function can ask for beyond one element: sizes, random numbers, and the list."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.graph import LITERALS
+from .._core.stages import FUNCTIONS
+from .symbol import CALLS, Symbol, apply, is_one_value, refuse
+
+# Scalar arguments that a trace declares for itself, and that each call supplies.
+SEED, ENTRY = "random.seed", "random.entry"
+
+
+def _size(x: Symbol, which: Any = None, *, dim: Any = None) -> Any:
+    which = dim if which is None else which
+    if which is None:
+        return _Shape(x)
+    if type(which) is not int and which not in ("numel", "ndim"):
+        refuse("an index of a shape that is not an int")
+    return Symbol(x.builder, x.builder.add("size", x.peek(), literal=str(which)), is_number=True)
+
+
+class _Shape:
+    def __init__(self, x: Symbol) -> None:
+        self._x = x
+
+    def __getitem__(self, index: Any) -> Symbol:
+        return _size(self._x, index if type(index) is int else ...)
+
+    def __iter__(self) -> Any:
+        refuse("a shape as a whole; use .shape[i], .ndim or .numel()")
+
+    __len__ = __iter__
+
+
+def _uniform(x: Symbol) -> Any:
+    builder = x.builder
+    seed, entry = (Symbol(builder, builder.declared(name)) for name in (SEED, ENTRY))
+    key = seed + 2**16 * entry + len(builder.nodes)  # which no other draw of the function has
+    return Symbol(builder, builder.add("noise", key.node, x.peek()))
+
+
+def _random(x: Symbol, *, dtype: Any = None, is_normal: bool) -> Symbol:
+    like = x if dtype is None else x.to(dtype, copy=True)
+    if is_normal:
+        value = apply("gaussian", _uniform(x), _uniform(x))
+        return like.like(like.emit("assign", value, like))  # which raises for integers
+    value = like.like(like.emit("assign", _uniform(x), like))
+    return apply("where", value < 1, value, like.like(0))  # rounding may reach 1
+
+
+CALLS.update(
+    size=_size,
+    numel=functools.partial(_size, which="numel"),
+    dim=functools.partial(_size, which="ndim"),
+    rand_like=functools.partial(_random, is_normal=False),
+    randn_like=functools.partial(_random, is_normal=True),
+)
+
+
+def _total(name: str, value: Any) -> Any:
+    if not isinstance(value, Symbol):  # the plain function, on one entry
+        return getattr(torch.as_tensor(value), name)()
+    part = value if is_one_value(value) else apply(name, value)
+    return Symbol(value.builder, value.builder.add(f"list_{name}", part.emit("widen", part).node))
+
+
+def list_sum(value: Any) -> Any:
+    """In a fused function: the sum of this value over every entry of the call.
+
+    >>> @fe.fuse
+    ... def shares(x):
+    ...     return x / fe.list_sum(x)
+    >>> shares([torch.ones(1), torch.ones(3)])
+    (tensor([0.2500]), tensor([0.2500, 0.2500, 0.2500]))
+    """
+    return _total("sum", value)
+
+
+def list_max(value: Any) -> Any:
+    """In a fused function: the largest of this value over every entry of the call."""
+    return _total("max", value)
+
+
+def stage(function: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    """Lets a rule call a function of a whole list, between two of its passes.
+
+    The function takes a list of new tensors, which it may overwrite, and numbers as keywords. It
+    returns tensors of the same shapes. The rule calls it with one tensor, and gets one back.
+    """
+    name = base = re.sub(
+        r"[^\w.]", "", f"{function.__module__}.{function.__qualname__}", flags=re.A
+    )
+    while name in FUNCTIONS:
+        name = f"{base}.{len(FUNCTIONS)}"
+    FUNCTIONS[name] = function
+
+    @functools.wraps(function)
+    def call(x: Any, **numbers: Any) -> Any:
+        if not isinstance(x, Symbol):
+            return function([x.clone()], **numbers)[0]
+        inputs = [x.lift(value) for value in numbers.values()]
+        if is_one_value(x) or any(
+            x.builder.nodes[i].head not in (*LITERALS, "scalar") for i in inputs
+        ):
+            refuse(
+                f"{function.__name__}: a stage takes a tensor, and keywords that are not computed"
+            )
+        node = x.builder.add("stage", x.like(x).node, *inputs, literal=",".join([name, *numbers]))
+        return Symbol(x.builder, node)
+
+    return call
