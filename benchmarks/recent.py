@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import torch_foreach as fe
 
-from .harness import LIMIT, OURS, Contenders, Result, interleaved, memory_limit, parameters
+from .harness import LIMIT, OURS, Contenders, Result, interleaved, memory_limit, parameters, tensors
 
 
 def adafactor(workload: str) -> Contenders:
@@ -67,10 +68,25 @@ def variant(name: str, passes: list[int], **options: Any) -> Callable[[str], Con
     return make
 
 
+@fe.fuse
+def row_normalised(param: Tensor, grad: Tensor, *, lr: float) -> None:
+    param -= lr * grad * grad.square().mean(dim=-1, keepdim=True).rsqrt()
+
+
+def rows(workload: str) -> Contenders:
+    lists = tensors(workload), tensors(workload)
+    return {
+        OURS: lambda: row_normalised(*lists, lr=1e-5),
+        "loop": lambda: [row_normalised.__wrapped__(*x, lr=1e-5) for x in zip(*lists, strict=True)],
+        LIMIT: memory_limit(lists[0], 2),
+    }
+
+
 TABLE = "4,096 of 1M x 32"
 NEAR_LIMIT = {"resnet50": "1.2 limit"}
 CASES: dict[str, tuple[Callable[[str], Contenders], dict[str, str]]] = {
     "Adafactor": (adafactor, {"lora_r8": "20x", "resnet50": "10x"}),
+    "@fuse, normalising rows": (rows, dict.fromkeys(("lora_r8", "resnet50", "gpt2"), "")),
     "Muon": (muon, {"lora_r8": "8x", "block": "1x"}),
     "SparseAdam": (sparse("SparseAdam"), {TABLE: "3x"}),
     "sparse Adagrad": (sparse("Adagrad"), {TABLE: "2x"}),

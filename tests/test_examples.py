@@ -68,3 +68,12 @@ def test_every_format_follows_float32_but_plain_bfloat16(example):
     losses = {name: curve[0, -1].item() for name, curve in curves.items()}
     assert losses.pop("bfloat16") > losses["float32"] + 0.1
     assert list(losses.values()) == pytest.approx([losses["float32"]] * 5, abs=0.02)
+
+
+def test_muon_learns_and_is_plotted(example, tmp_path):
+    pytest.importorskip("matplotlib")
+    muon = example("muon")
+    curves = muon.compare(steps=30)
+    assert curves["Muon"][-1][1] < 3.2  # from 5
+    muon.plot(curves, tmp_path / "muon.svg")
+    assert "held-out loss" in (tmp_path / "muon.svg").read_text(encoding="utf-8")

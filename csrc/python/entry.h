@@ -81,4 +81,8 @@ py::object can_hold(PyArguments arguments);
 
 inline constexpr const char* kGraphCapsule = "torch_foreach.graph";
 
+// sparse.cpp
+py::object merge_rows(PyArguments);
+py::object move_rows(PyArguments);
+
 }  // namespace foreach

@@ -126,6 +126,8 @@ PyMODINIT_FUNC PyInit__C() {
                                   method<note_loop>("note_loop"),
                                   method<missing_loops>("missing_loops"),
                                   method<use_loops>("use_loops"),
+                                  method<merge_rows>("merge_rows"),
+                                  method<move_rows>("move_rows"),
                                   method<hold>("hold"),
                                   method<can_hold>("can_hold"),
                                   method<table>("table"),

@@ -173,7 +173,7 @@ def test_a_compiled_step_gives_the_same_bits_from_the_first_on(form):
     dtype, common = FORMATS[form]
     ours, eager = (fe.optim.AdamW(parameters(dtype), max_grad_norm=1.0, **common) for _ in range(2))
     torch.compiler.reset()
-    compiled = torch.compile(ours.step, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(ours.step, backend="aot_eager", fullgraph=True, dynamic=True)
     assert_same(train(ours, range(3), compiled), train(eager, range(3)))
 
 

@@ -98,7 +98,8 @@ def test_schedulers_new_groups_and_changed_keywords():
 
 def test_weights_that_are_written_between_steps_are_taken():
     runs = pair_of_runs("AdamW", torch.bfloat16, offloads=True, master_bits=32)
-    for model, _ in runs:
+    for model, optimizer in runs:
+        optimizer.state_dict()
         model.twice.weight.data.mul_(2)
     steps(runs)
     for model, optimizer in runs:
@@ -259,3 +260,10 @@ def test_a_large_step_on_the_launchers_one_thread_warns_once(size, ranks, count)
     """
     done = run_python(code, OMP_NUM_THREADS="1", LOCAL_WORLD_SIZE=str(ranks))
     assert (done.returncode, done.stderr.count("because OMP_NUM_THREADS is 1")) == (0, count)
+
+
+def test_what_an_inner_class_cannot_do_is_refused():
+    with pytest.raises(TypeError, match="LBFGS"):
+        fe.optim.Offload(parameters(torch.float32), torch.optim.LBFGS)
+    with pytest.raises(AttributeError, match="max_grad_norm"):
+        fe.optim.Offload(parameters(torch.float32), torch.optim.SGD).max_grad_norm = 1.0

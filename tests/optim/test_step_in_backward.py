@@ -195,3 +195,30 @@ def test_a_gradient_that_comes_after_the_step_is_an_error():
     refusal = pytest.raises(RuntimeError, match=r"use_reentrant=False\n.*have stepped")
     with refusal, fe.optim.SGD([weight]).step_in_backward():
         (x * weight).sum().backward()
+
+
+@each("form", ["list", "vector", "seed"])
+def test_other_forms_of_a_scaled_loss_are_refused(form):
+    param, scaler = torch.ones(8, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = fe.optim.SGD([param])
+    with optimizer.step_in_backward():
+        (param.sum() * torch.tensor(0.0)).backward()
+    passes = {
+        "list": lambda: torch.autograd.backward(scaler.scale([param.sum(), param.mean()])),
+        "vector": lambda: scaler.scale(param * param).mean().backward(),
+        "seed": lambda: param.sum().backward(scaler.scale(torch.tensor(1.0))),
+    }
+    with pytest.raises(RuntimeError, match="GradScaler"), optimizer.step_in_backward():
+        passes[form]()
+    assert param.tolist() == [1] * 8
+
+
+def test_a_subclasss_options_see_the_whole_group():
+    class Shared(fe.optim.SGD):
+        def options(self, group):
+            return super().options(group) | {"lr": 1 / len(group["params"])}
+
+    params = [torch.zeros(4000, requires_grad=True) for _ in range(2)]
+    with Shared(params).step_in_backward():
+        sum(x.sum() for x in params).backward()
+    assert [x.unique().item() for x in params] == [-0.5, -0.5]

@@ -7,6 +7,7 @@ import torch
 from support import assert_close, assert_same, clones, each, natively, refused, samples, threads
 
 import torch_foreach as fe
+from torch_foreach._backends import staged
 
 SHAPES = [(3, 5), (2, 3, 1, 1), (40, 3, 3), (1, 300), (130, 70)]
 FUNCTIONS = {
@@ -185,3 +186,20 @@ def test_backward_sees_the_same_random_numbers():
     (y,) = fe.fuse(lambda x: x * torch.randn_like(x))(xs)
     y.sum().backward()
     assert_same([x.grad], [y.detach()])
+
+
+@each("name", FUNCTIONS)
+def test_taking_the_list_in_pieces_changes_no_bit(name, monkeypatch):
+    def function(x, y):
+        found = FUNCTIONS[name](x)
+        y.copy_(found[1] + found[2] if name == "returned" else found)
+
+    def run():
+        ys = clones(xs)
+        fe.fuse(function)(xs, ys)
+        return ys, fe.fuse(FUNCTIONS[name])(xs)
+
+    xs = samples(SHAPES)
+    expected = run()
+    monkeypatch.setattr(staged, "_CACHE_ELEMENTS", 100)
+    torch.testing.assert_close(run(), expected, rtol=0, atol=0)

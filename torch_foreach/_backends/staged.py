@@ -1,5 +1,7 @@
 """Runs a call in stages, each a call of its own: so autograd, shards and devices need no more."""
 
+import functools
+import math
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -7,22 +9,27 @@ import torch
 from torch import Tensor
 
 from .._core import route
-from .._core.call import LIST, NUMBERS, Call, Outputs
-from .._core.graph import LITERALS, TOTALS, Node
+from .._core.call import LIST, NUMBERS, Call, Outputs, interleaved
+from .._core.graph import LITERALS, TOTALS, Graph, Node
+from .._core.native import native
 from .._core.private_torch import is_fake
+from .._core.rewrite import Rewrite
 from .._core.stages import FUNCTIONS as STAGES
 from .._core.stages import size_of
 from .._core.staging import Staging, staging_of
 from .._eager.loop import loop
 from .._ops.api import FUNCTIONS
+from .._tracing.symbol import OF_ONE_VALUE, Symbol
 from . import dtensor
+
+_CACHE_ELEMENTS = 1 << 19  # of each tensor, for each thread
 
 # It gives a total's name and each entry's part, and is sent the total.
 Progress = Generator[tuple[str, Sequence[Tensor]], Tensor, Outputs]
 
 
 def run(call: Call, shares_memory: bool) -> Outputs:
-    graph = call.graph
+    graph, call = call.graph, call.with_scalars_read()
     if not call.entries:
         return [()] * len(graph.returns)
     if shares_memory and any(node.head in (*TOTALS, "stage") for node in graph.nodes):
@@ -35,16 +42,106 @@ def run(call: Call, shares_memory: bool) -> Outputs:
     )
     is_traced = tensors and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
     # A tracer wants only shapes and dtypes, and shared memory only the loop's order.
-    return loop(call) if is_traced or shares_memory else run_together([call])[0]
+    if is_traced or shares_memory:
+        return loop(call)
+    staging, rows = staging_of(call)
+    alike: dict[frozenset[int], list[int]] = {}
+    for position, row in enumerate(rows if staging.idle else ()):
+        alike.setdefault(staging.idle[row], []).append(position)
+    parts = [call.part(own).with_graph(_without(graph, idle)) for idle, own in alike.items()]
+    plans = [(part, *staging_of(part)) for part in parts] or [(call, staging, rows)]
+    if graph.has_totals:
+        found = _finished([_stages(*plan) for plan in plans])
+    else:
+        found = [_in_cache(*plan) for plan in plans]
+    return interleaved(zip(alike.values() or [call.entries], found, strict=True))
+
+
+def _in_cache(call: Call, staging: Staging, rows: list[Any]) -> Outputs:
+    """Takes a few entries through all the stages, so that the later ones find them in the cache."""
+    graph, room = call.graph, _CACHE_ELEMENTS * torch.get_num_threads()
+    sizes = {row: max(map(math.prod, row), default=0) for row in staging.shapes}
+    is_worth_it = len(staging.stages) > 2 or staging.stages[0].graph is not None
+    if (
+        sum(map(sizes.__getitem__, rows)) <= 2 * room
+        or not is_worth_it
+        or any(node.head == "stage" for node in graph.nodes)  # which gains from whole batches
+        or not native.are_plain(*call.values)
+    ):
+        return _finished([_stages(call, staging, rows)])[0]
+    found, start, held = [], 0, 0
+    for end, row in enumerate(rows, 1):
+        held += sizes[row]
+        if end == len(rows) or held + sizes[rows[end]] > room:
+            part = call.part(range(start, end))
+            count = -(-held // room) if _has_separate_rows(part, staging.shapes[row]) else 1
+            for piece in _slabs(part, count):
+                plan = staging_of(piece) if count > 1 else (staging, rows[start:end])
+                outputs = _finished([_stages(piece, *plan)])[0]
+            found.append((range(start, end), outputs))
+            start, held = end, 0
+    return interleaved(found)
+
+
+def _has_separate_rows(call: Call, shapes: list[Any]) -> bool:
+    """Whether the call only writes one entry, and nothing mixes along its first dimension."""
+    graph = call.graph
+    if len(call.entries) > 1 or graph.returns or graph.draws or graph.packable:
+        return False
+    if torch.is_grad_enabled() and any(call.values[a][0].requires_grad for a in call.lists()):
+        return False
+    leads = {(len(shape), shape[:1]) for shape in shapes if shape is not None}
+    along = {node.inputs[0] for node in graph.nodes if node.head == "along"}
+    # Only an `along` may read a reduction: anything else would want it over the whole entry.
+    read = {i for node in graph.nodes if node.head != "along" for i in node.inputs}
+    return (
+        len(leads) == 1
+        and min(leads)[0] > 0
+        and all(graph.role(a) != "scalar" for a in graph.writes)
+        and not any(node.head == "size" for node in graph.nodes)
+        and not any(n.reduces and (i in read or i not in along) for i, n in enumerate(graph.nodes))
+    )
+
+
+def _slabs(call: Call, count: int) -> list[Call]:
+    if count == 1:
+        return [call]
+    pieces = {a: call.values[a][0].chunk(count) for a in call.lists(scalars=False)}
+    return [
+        call._replace(
+            values=[[pieces[a][k]] if a in pieces else x for a, x in enumerate(call.values)]
+        )
+        for k in range(len(next(iter(pieces.values()))))
+    ]
+
+
+@functools.cache
+def _without(graph: Graph, idle: frozenset[int]) -> Graph:
+    """A reduction of one element is an elementwise op, which needs no stage."""
+    new = Rewrite(graph)
+
+    def replace(index: int, node: Node) -> int | None:
+        head, inputs, _ = new.nodes[node.inputs[0]] if index in idle else node
+        if index not in idle or head not in OF_ONE_VALUE.keys() - {"argmin", "argmax"}:
+            return None
+        return OF_ONE_VALUE[head](*(Symbol(new, i) for i in inputs)).node
+
+    return new.copy(replace).result()
 
 
 def run_together(calls: Sequence[Call]) -> list[Outputs]:
-    """As one call: a total is over the entries of all."""
-    running, total = [_stages(call.with_scalars_read(), *staging_of(call)) for call in calls], None
+    """As one call: all are checked before any writes, and a total is over the entries of all."""
+    return _finished([_stages(call, *staging_of(call)) for call in calls])
+
+
+def _finished(running: list[Progress]) -> list[Outputs]:
+    total = None
     results: list[Outputs] = []
     while running:
         asked, running = [(each, _resumed(each, total, results)) for each in running], []
         parts = [part for _, part in asked if part is not None]
+        if len({name for name, _ in parts}) > 1:
+            raise RuntimeError("foreach: rules that take totals must take the same ones, in order")
         if parts:
             running = [each for each, part in asked if part is not None]
             stacked = dtensor.stack([x for _, own in parts for x in own])

@@ -151,7 +151,8 @@ def has_bfloat16_products() -> bool:
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
 
 
-raw_indices = Tensor._indices  # of a sparse tensor that need not be coalesced
+# Of a sparse tensor that need not be coalesced.
+raw_indices, raw_values = Tensor._indices, Tensor._values
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:

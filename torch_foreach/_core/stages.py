@@ -80,6 +80,15 @@ def shapes_in(graph: Graph, given: dict[int, Shape]) -> list[Shape | None]:
     return shapes
 
 
+def idle_reductions(graph: Graph, shapes: list[Shape | None]) -> frozenset[int]:
+    """Those over dimensions of one element, such as a 1 by 1 filter's."""
+    alongs = [(index, node) for index, node in enumerate(graph.nodes) if node.head == "along"]
+    operands = {index: graph.nodes[node.inputs[0]].inputs[0] for index, node in alongs}
+    return frozenset(
+        index for index, operand in operands.items() if shapes[index] == shapes[operand]
+    )
+
+
 class _Cutter:
     def __init__(self, graph: Graph, kinds: list[Kind], dtypes: Sequence[Any]) -> None:
         self.graph, self.nodes, self.kinds, self.dtypes = graph, graph.nodes, kinds, dtypes
@@ -92,7 +101,7 @@ class _Cutter:
         if (index, sweep, may_reduce) in self.seen or not node.inputs:
             return
         self.seen.add((index, sweep, may_reduce))
-        is_free = node.head == "widen" and not self.nodes[node.inputs[0]].inputs
+        is_free = node.head in ("widen", "assign")  # which only give a dtype
         if node.reduces:
             fits = may_reduce and self.kinds[node.inputs[0]] == sweep
         else:
@@ -179,7 +188,7 @@ class _Cutter:
             depths[index] = 1 + max([depths.get(i, 0) for i in sources], default=0)
             key = index if node.head in STAGED else self.kept[index]
             together.setdefault((depths[index], key), []).append(index)
-        stages = []
+        stages: list[tuple[Stage, Kind]] = []
         for _, keeps in sorted(together.items(), key=lambda item: (item[0][0], item[1])):
             if self.nodes[keeps[0]].head in (*TOTALS, "size", "stage"):
                 stages.append((Stage(None, [], keeps, [], False), None))
@@ -205,6 +214,8 @@ def cut(graph: Graph, shapes: list[list[Shape | None]], dtypes: Sequence[Any]) -
         outputs.setdefault(kind or main, []).append(k)
         cutter.need(node, kind or main, may_reduce=(kind or main) == main)
     for a, node in graph.writes.items():
+        while (targets[a] or main) != main and graph.nodes[node].head == "assign":
+            node = graph.nodes[node].inputs[0]  # the write converts it anyway
         writes.setdefault(targets[a] or main, {})[a] = node
         # Smaller tensors are written last, from values that were kept before anything was.
         cutter.need(node, main, True) if (targets[a] or main) == main else cutter.keep(node)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .call import NUMBER, Call
-from .stages import Shape, Stage, cut, shapes_in
+from .stages import Shape, Stage, cut, idle_reductions, shapes_in
 
 _MOST_KNOWN = 256
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
@@ -15,6 +15,7 @@ _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 class Staging(NamedTuple):
     stages: list[Stage]
     shapes: dict[Any, list[Shape | None]]  # of the nodes, by those of an entry's tensors
+    idle: dict[Any, frozenset[int]]  # likewise; empty if no entry has an idle reduction
 
 
 _KNOWN: dict[Any, Staging] = {}
@@ -37,9 +38,9 @@ def staging_of(call: Call) -> tuple[Staging, list[Any]]:
         if len(_KNOWN) == _MOST_KNOWN:
             _KNOWN.clear()
         shapes = {row: _shapes(call, row, rows.index(row)) for row in distinct}
-        staging = _KNOWN[key] = Staging(
-            cut(call.graph, [*shapes.values()], _dtypes(call, dtypes)), shapes
-        )
+        stages = cut(call.graph, [*shapes.values()], _dtypes(call, dtypes))
+        idle = {row: idle_reductions(call.graph, own) for row, own in shapes.items()}
+        staging = _KNOWN[key] = Staging(stages, shapes, idle if any(idle.values()) else {})
     return staging, rows
 
 

@@ -50,8 +50,8 @@ def _random(x: Symbol, *, dtype: Any = None, is_normal: bool) -> Symbol:
     if is_normal:
         value = apply("gaussian", _uniform(x), _uniform(x))
         return like.like(like.emit("assign", value, like))  # which raises for integers
-    value = like.like(like.emit("assign", _uniform(x), like))
-    return apply("where", value < 1, value, like.like(0))  # rounding may reach 1
+    unit: Any = like.like(like.emit("assign", _uniform(x), like))
+    return apply("where", unit < 1, unit, like.like(0))  # rounding may reach 1
 
 
 CALLS.update(

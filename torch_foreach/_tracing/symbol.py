@@ -206,8 +206,8 @@ class Symbol:
 def apply(name: str, *inputs: Any) -> Symbol:
     """A row of the op table, with all of its operands and parameters."""
     first = next(x for x in inputs if isinstance(x, Symbol))
-    if name in _OF_ONE_VALUE and first is inputs[0] and is_one_value(first):
-        return _OF_ONE_VALUE[name](*inputs)
+    if name in OF_ONE_VALUE and first is inputs[0] and is_one_value(first):
+        return OF_ONE_VALUE[name](*inputs)
     return first.emit(name, *inputs)
 
 
@@ -242,7 +242,7 @@ def _variance_of_one(x: Symbol, correction: Any) -> Symbol:
     return zero / zero.like(1 - correction).clamp(min=0)
 
 
-_OF_ONE_VALUE: dict[str, Callable[..., Symbol]] = {
+OF_ONE_VALUE: dict[str, Callable[..., Symbol]] = {
     "sum": lambda x: x + _int64(x, 0),
     "prod": lambda x: x * _int64(x, 1),
     "mean": lambda x: _inexact(x) + 0,

@@ -11,7 +11,7 @@ from ._options import Group, checked
 
 
 def _descend(param: Any, update: Any, step: Any, lr: Any, eps2: Any, d: Any, decay: Any) -> None:
-    """By a share of the parameter's own size, with an update whose root mean square is at most d."""
+    """By a share of the parameter's size, with an update whose root mean square is at most d."""
     root = param.numel() ** 0.5
     size = (param.norm() / root).clamp(min=eps2) * (step**-0.5).clamp(max=lr)
     decayed(param, update, lr, decay, decoupled=True)

@@ -91,7 +91,7 @@ class FusedOptimizer(Optimizer):
             return
         own_scalars = set(vars(cls).get("scalar_state", ()))
         cls.scalar_state = tuple(dict.fromkeys((*cls.scalar_state, *cls.shared_state)))
-        rules = {None: cls.rule, **cls.other_rules}
+        rules: dict[Any, Any] = {None: cls.rule, **cls.other_rules}
         cls._rules = {key: describe(cls.__name__, x, cls.scalar_state) for key, x in rules.items()}
         state = tuple(key for rule in cls._rules.values() for key in rule.state)
         keywords = {key for rule in cls._rules.values() for key in rule.keywords}

@@ -16,24 +16,37 @@ from ._options import Group, checked
 
 _BATCH_ELEMENTS = 1 << 21  # more would leave the cache between one product and the next
 _LEAST_NARROW = 32  # the side under which bfloat16 products do not repay their packing
-_ADAMW = {"adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8}
+_GRAM_STEPS = 5
+_ADAMW: Group = {"adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8}
 
 
 def _product_dtype(x: Tensor) -> torch.dtype:
     """PyTorch's is always bfloat16, which most processors can only emulate."""
     if x.dtype == torch.float64:
         return x.dtype
-    is_fast = not x.is_cpu or (has_bfloat16_products() and min(x.shape[1:]) >= _LEAST_NARROW)
+    is_fast = not x.is_cpu or (has_bfloat16_products() and min(x.shape[-2:]) >= _LEAST_NARROW)
     return torch.bfloat16 if is_fast else torch.float32
 
 
 def _iterated(x: Tensor, a: float, b: float, c: float, steps: int) -> Tensor:
-    """For a batch of matrices. Each product is with the smaller Gram matrix, in their own layout."""
-    is_tall, x = x.shape[1] > x.shape[2], x.to(_product_dtype(x))
-    for _ in range(steps):
-        gram = x.mT @ x if is_tall else x @ x.mT
-        gram = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, *((x, gram) if is_tall else (gram, x)), beta=a)
+    """For a matrix or a batch of them. Products are with the smaller Gram matrix."""
+    if x.shape[-2] > x.shape[-1]:
+        return _iterated(x.mT, a, b, c, steps).mT
+    x, add = x.to(_product_dtype(x)), torch.addmm if x.dim() == 2 else torch.baddbmm
+    # A step multiplies x by a polynomial of its Gram matrix. For a long matrix it is cheaper to
+    # multiply those together first, but that squares the condition number: so only in full
+    # precision, and for a few steps at a time.
+    is_long = x.dtype != torch.bfloat16 and x.shape[-1] >= 2 * x.shape[-2]
+    while steps > 0:
+        gram, product = x @ x.mT, None
+        for left in reversed(range(min(steps, _GRAM_STEPS if is_long else 1))):
+            factor = add(gram, gram, gram, beta=b, alpha=c)
+            if is_long:
+                factor.diagonal(dim1=-2, dim2=-1).add_(a)
+                product = factor if product is None else factor @ product
+                gram = factor @ gram @ factor if left else gram
+            steps -= 1
+        x = add(x, factor, x, beta=a) if product is None else product @ x
     return x
 
 
@@ -48,9 +61,9 @@ def newton_schulz(updates: Sequence[Any], *, a: float, b: float, c: float, steps
         count = max(_BATCH_ELEMENTS // max(shape.numel(), 1), 1)
         for at in range(0, len(tensors) if shape.numel() else 0, count):
             own = tensors[at : at + count]
-            batch = torch.stack(own) if len(own) > 1 else own[0].unsqueeze(0)
-            found = _iterated(batch.flatten(2), a, b, c, int(steps))
-            FUNCTIONS["copy_"](own, found.view(batch.shape).unbind())
+            batch = torch.stack(own).flatten(2) if len(own) > 1 else own[0].flatten(1)
+            found = _iterated(batch, a, b, c, int(steps)).unflatten(-1, shape[1:])
+            FUNCTIONS["copy_"](own, found.unbind() if len(own) > 1 else [found])
     return [
         x if whole is x else _sharded_like(x, whole)
         for x, whole in zip(updates, wholes, strict=True)

@@ -5,21 +5,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.private_torch import raw_indices
+from .._core.native import native
+from .._core.private_torch import raw_indices, raw_values
+
+Indices = tuple[Tensor, ...]  # for each sparse dimension
 
 
 class Rows(NamedTuple):
     """Copies of some rows of a tensor, which are to go back."""
 
     whole: Tensor
-    indices: Tensor  # a row of them for each sparse dimension
+    indices: Indices
     copies: Tensor
 
     def put_back(self) -> None:
-        if len(self.indices) == 1:
-            self.whole.index_copy_(0, self.indices[0], self.copies)
-        else:
-            self.whole[tuple(self.indices)] = self.copies
+        whole, indices, copies = self
+        if len(indices) > 1 or not native.move_rows(whole, indices[0], copies, True):
+            whole[indices] = copies
 
 
 def check(grad: Tensor, label: str) -> None:
@@ -33,10 +35,15 @@ def check(grad: Tensor, label: str) -> None:
             )
 
 
-def merged(grad: Tensor) -> tuple[Tensor, Tensor]:
+def merged(grad: Tensor) -> tuple[Indices, Tensor]:
     """Each index once, and its gradient. Duplicates are summed in float32 or wider."""
-    grad = (grad.float() if grad.itemsize < 4 else grad).coalesce()
-    return grad.indices(), grad.values()
+    grad = grad.float() if grad.itemsize < 4 else grad
+    if grad.sparse_dim() == 1 and not grad.requires_grad:
+        found = native.merge_rows(raw_indices(grad)[0], raw_values(grad).contiguous())
+        if found is not None:
+            return found[:1], found[1]
+    grad = grad.coalesce()
+    return grad.indices().unbind(), grad.values()
 
 
 def has_rows(state: Tensor, grad: Tensor) -> bool:
@@ -46,6 +53,9 @@ def has_rows(state: Tensor, grad: Tensor) -> bool:
     return sparse > 0 and is_deep and state.shape[:sparse] == grad.shape[:sparse]
 
 
-def rows_of(whole: Tensor, indices: Tensor) -> Rows:
-    copies = whole.index_select(0, indices[0]) if len(indices) == 1 else whole[tuple(indices)]
-    return Rows(whole, indices, copies)
+def rows_of(whole: Tensor, indices: Indices) -> Rows:
+    if len(indices) == 1:
+        copies = whole.new_empty((indices[0].shape[0], *whole.shape[1:]))
+        if native.move_rows(whole, indices[0], copies, False):
+            return Rows(whole, indices, copies)
+    return Rows(whole, indices, whole[indices])

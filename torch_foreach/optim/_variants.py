@@ -103,7 +103,7 @@ def adopt(
 
 
 class ADOPT(BuiltIn):
-    """Adam that divides by the previous second moment, before its momentum (Taniguchi et al., 2024).
+    """Adam that first divides by the previous second moment (Taniguchi et al., 2024).
 
     The quotient is clipped to `(step - 1) ** clip_exp`, unless that is None.
     """

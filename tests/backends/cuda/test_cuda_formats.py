@@ -49,3 +49,12 @@ def test_a_tensor_subclass_goes_through_pytorchs_ops(form):
     expected = train(fe.optim.AdamW(parameters(torch.float32, SHAPES), lr=0.1), range(3))
     for a, e, x in zip(train(optimizer, range(3)), expected, start, strict=True):
         assert distance(a, e, x) < (1e-5 if form == "master 32" else 0.01)
+
+
+@each("name", ["Adafactor", "Muon", "Prodigy"])
+def test_rules_with_stages_follow_the_cpu(name, device):
+    start = [x.detach() for x in parameters(torch.float64, [(5, 7), (9,)])]
+    found, params = device.put(start), parameters(torch.float64, [(5, 7), (9,)])
+    train(make(name, found), range(3), put=lambda grad, _: device.put(grad))
+    train(make(name, params), range(3))
+    torch.testing.assert_close(device.get(found), params, rtol=1e-9, atol=1e-12)

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from format_support import FORMATS, distance, make, parameters, train
-from ranks import full, grid, line, on_every_rank, on_shards, spread
+from ranks import collectives, full, grid, line, on_every_rank, on_shards, spread
 from support import assert_same, each
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -119,3 +119,16 @@ def test_rules_with_rows_stages_and_totals_follow_one_process(name):
     ours, alone = (make(name, xs, max_grad_norm=1.0) for xs in (params, start))
     train(ours, range(4), put=like), train(alone, range(4))
     torch.testing.assert_close(full(params), start, rtol=1e-10, atol=1e-13)
+
+
+@on_every_rank
+def test_totals_over_sharded_tensors_take_one_collective():
+    def shares(x):
+        return x / fe.list_sum(x.abs()) + fe.list_max(x)
+
+    xs = [x.detach() for x in parameters(torch.float64, [(6, 5), (3, 9), (2,)])]
+    sharded = [spread(x, line(), Shard(0)) for x in xs]
+    with collectives(1):
+        found = fe.fuse(shares)(sharded)
+    total, top = sum(x.abs().sum() for x in xs), max(x.max() for x in xs)
+    torch.testing.assert_close(full(found), [x / total + top for x in xs])
