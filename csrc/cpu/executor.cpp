@@ -26,7 +26,9 @@ void run_scalar_stage(Plan& plan, std::span<const Row> rows, int passes_left) {
   ScalarRunner& runner = ScalarRunner::of_this_thread();
   const Word* done = nullptr;
   const ScalarStage* last = nullptr;
-  for (const Row& row : rows) {
+  for (const Code* code = nullptr; const Row& row : rows) {
+    // A code with no cells starts where the next one's do.
+    if (std::exchange(code, row.code) != row.code) done = nullptr;
     Word* cells = plan.cells.data() + row.cells;
     if (cells == done && row.repeats && !row.code->divides_integers) continue;
     const int index = own_index(row, passes_left);

@@ -190,16 +190,66 @@ def test_backward_sees_the_same_random_numbers():
 
 @each("name", FUNCTIONS)
 def test_taking_the_list_in_pieces_changes_no_bit(name, monkeypatch):
+    inner = fe.fuse(FUNCTIONS[name])
+
     def function(x, y):
-        found = FUNCTIONS[name](x)
+        found = inner(x)
         y.copy_(found[1] + found[2] if name == "returned" else found)
 
     def run():
         ys = clones(xs)
         fe.fuse(function)(xs, ys)
-        return ys, fe.fuse(FUNCTIONS[name])(xs)
+        return ys, inner(xs)
 
     xs = samples(SHAPES)
     expected = run()
     monkeypatch.setattr(staged, "_CACHE_ELEMENTS", 100)
     torch.testing.assert_close(run(), expected, rtol=0, atol=0)
+
+
+@each("dim", [0, -1])
+def test_random_numbers_are_the_same_in_every_stage(dim):
+    def directions(x, small):
+        drawn = torch.randn_like(x)
+        return drawn / drawn.norm(dim=dim, keepdim=True), x * torch.rand_like(small)
+
+    (units,), (rows,) = fe.fuse(directions)([torch.ones(3, 7)], [torch.ones(3, 1)])
+    assert (units.norm(dim=dim) - 1).abs().max() < 1e-6 and len(units.unique()) == 21
+    assert len(rows.unique()) == 3
+    (alone,) = fe.fuse(lambda x, y: x * torch.rand_like(y))([torch.ones(3, 7)], [torch.ones(3, 1)])
+    assert len(alone.unique()) == 3
+
+
+@each("dim, shape, message", [(-1, (3, 0), "no identity"), ((0, -1), (1,), "twice")])
+def test_a_bad_reduction_in_a_later_entry_writes_nothing(dim, shape, message):
+    def centre(x):
+        x -= x.amax(dim, keepdim=True)
+
+    xs = samples([(3, 1), shape])
+    with refused(RuntimeError, f"entry 1: .*{message}", xs):
+        fe.fuse(centre)(xs)
+
+
+def test_smaller_state_that_cannot_be_written_stops_the_rest():
+    def count(x, rows):
+        rows.copy_(x.add_(1).sum(-1, keepdim=True))
+
+    xs = samples([(2, 3)])
+    with refused(RuntimeError, "leaf that requires grad", xs):
+        fe.fuse(count)(xs, [torch.zeros(2, 1, requires_grad=True)])
+
+
+@each("op", [torch.sum, torch.prod])
+def test_integers_widen_over_one_element_too(op):
+    xs = samples([(4, 1), (4, 2)], torch.int8)
+    function = fe.fuse(lambda x: op(x, -1, keepdim=True) * 100)
+    assert_same(function(xs), looped(function.__wrapped__, xs))
+
+
+def test_a_result_of_lone_elements_after_an_entry_with_no_scalars():
+    def product(y, a, b):
+        y.copy_(b)
+        return b * a
+
+    lists = samples([(3,), (3,)]), samples([(3,), (1,)]), samples([(3,), (1,)])
+    assert_same(fe.fuse(product)(*lists), looped(product, *lists))

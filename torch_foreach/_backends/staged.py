@@ -18,6 +18,7 @@ from .._core.stages import FUNCTIONS as STAGES
 from .._core.stages import size_of
 from .._core.staging import Staging, staging_of
 from .._eager.loop import loop
+from .._grad.autograd import check_destinations
 from .._ops.api import FUNCTIONS
 from .._tracing.symbol import OF_ONE_VALUE, Symbol
 from . import dtensor
@@ -45,6 +46,7 @@ def run(call: Call, shares_memory: bool) -> Outputs:
     if is_traced or shares_memory:
         return loop(call)
     staging, rows = staging_of(call)
+    check_destinations(graph, call.values)
     alike: dict[frozenset[int], list[int]] = {}
     for position, row in enumerate(rows if staging.idle else ()):
         alike.setdefault(staging.idle[row], []).append(position)
@@ -121,9 +123,9 @@ def _without(graph: Graph, idle: frozenset[int]) -> Graph:
     new = Rewrite(graph)
 
     def replace(index: int, node: Node) -> int | None:
-        head, inputs, _ = new.nodes[node.inputs[0]] if index in idle else node
-        if index not in idle or head not in OF_ONE_VALUE.keys() - {"argmin", "argmax"}:
+        if index not in idle:
             return None
+        head, inputs, _ = new.nodes[node.inputs[0]]
         return OF_ONE_VALUE[head](*(Symbol(new, i) for i in inputs)).node
 
     return new.copy(replace).result()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .graph import ROLES, STAGED, TOTALS, Graph, Node
+from .graph import ROLES, STAGED, TOTALS, Graph, Node, reachable
 from .rewrite import Rewrite
 
 Shape = tuple[int, ...]
@@ -49,7 +49,20 @@ def _reduced(node: Node, shape: Shape) -> Shape:
         if not -rank <= dim < rank:
             raise IndexError(f"dim {dim} is out of range for {len(shape)} dimensions")
     gone = {dim % rank for dim in dims}
+    if len(gone) < len(dims):
+        raise RuntimeError(f"dim={tuple(dims)} names a dimension twice")
     return tuple(1 if d in gone else n for d, n in enumerate(shape) if keeps or d not in gone)
+
+
+def _check_identities(graph: Graph, shapes: list[Any]) -> None:
+    wholes = {i for node in graph.nodes if node.head != "along" for i in node.inputs}
+    for index, node in enumerate(graph.nodes):
+        own = graph.nodes[node.inputs[0]] if node.head == "along" else node
+        if own.head in ("min", "max", "argmin", "argmax") and (shape := shapes[own.inputs[0]]):
+            is_whole = index in wholes or index in graph.returns
+            dims = dims_of(node)[1] if node.head == "along" else range(len(shape) * is_whole)
+            if any(shape[dim] == 0 for dim in dims):
+                raise RuntimeError(f"{own.head} is given no elements, and it has no identity")
 
 
 def shapes_in(graph: Graph, given: dict[int, Shape]) -> list[Shape | None]:
@@ -69,6 +82,7 @@ def shapes_in(graph: Graph, given: dict[int, Shape]) -> list[Shape | None]:
             shapes.append(sources[0] if sources else None)
             if node.head == "size":
                 size_of(node, shapes[node.inputs[0]] or ())
+    _check_identities(graph, shapes)
     for argument, node_index in graph.writes.items():
         value, target = shapes[node_index], given.get(argument, ())
         if value is None or argument in graph.packable:
@@ -80,12 +94,17 @@ def shapes_in(graph: Graph, given: dict[int, Shape]) -> list[Shape | None]:
     return shapes
 
 
-def idle_reductions(graph: Graph, shapes: list[Shape | None]) -> frozenset[int]:
+def idle_reductions(
+    graph: Graph, shapes: list[Shape | None], dtypes: Sequence[Any]
+) -> frozenset[int]:
     """Those over dimensions of one element, such as a 1 by 1 filter's."""
-    alongs = [(index, node) for index, node in enumerate(graph.nodes) if node.head == "along"]
-    operands = {index: graph.nodes[node.inputs[0]].inputs[0] for index, node in alongs}
+    alongs = {i: graph.nodes[n.inputs[0]] for i, n in enumerate(graph.nodes) if n.head == "along"}
     return frozenset(
-        index for index, operand in operands.items() if shapes[index] == shapes[operand]
+        index
+        for index, reduction in alongs.items()
+        if shapes[index] == shapes[reduction.inputs[0]]
+        and getattr(dtypes[reduction.inputs[0]], "is_floating_point", False)
+        and reduction.head in ("sum", "mean", "prod", "min", "max", "norm", "var")
     )
 
 
@@ -210,6 +229,12 @@ def cut(graph: Graph, shapes: list[list[Shape | None]], dtypes: Sequence[Any]) -
     outputs: dict[Kind, list[int]] = {main: []}
     writes: dict[Kind, dict[int, int]] = {main: {}}
     cutter = _Cutter(graph, kinds, dtypes)
+    # Random numbers follow the order of a sweep, which is another in a reduction along dimensions.
+    for index in reachable(
+        graph.nodes, [i for i, n in enumerate(graph.nodes) if n.head == "along"]
+    ):
+        if graph.nodes[index].draws:
+            cutter.keep(index)
     for k, (node, kind) in enumerate(zip(graph.returns, returned, strict=True)):
         outputs.setdefault(kind or main, []).append(k)
         cutter.need(node, kind or main, may_reduce=(kind or main) == main)

@@ -38,8 +38,9 @@ def staging_of(call: Call) -> tuple[Staging, list[Any]]:
         if len(_KNOWN) == _MOST_KNOWN:
             _KNOWN.clear()
         shapes = {row: _shapes(call, row, rows.index(row)) for row in distinct}
-        stages = cut(call.graph, [*shapes.values()], _dtypes(call, dtypes))
-        idle = {row: idle_reductions(call.graph, own) for row, own in shapes.items()}
+        types = _dtypes(call, dtypes)
+        stages = cut(call.graph, [*shapes.values()], types)
+        idle = {row: idle_reductions(call.graph, own, types) for row, own in shapes.items()}
         staging = _KNOWN[key] = Staging(stages, shapes, idle if any(idle.values()) else {})
     return staging, rows
 

@@ -30,7 +30,7 @@ def run(call: Call, entries_share_memory: bool) -> Outputs:
     graph = call.graph
     if not call.entries:
         return [()] * len(graph.returns)
-    _check_destinations(graph, call.values)
+    check_destinations(graph, call.values)
     reason, call = _reason_to_hand_over(call), call.with_scalars_read()
     if reason:
         for entry in call.entries if graph.writes and not in_func_transform() else ():
@@ -44,7 +44,7 @@ def run(call: Call, entries_share_memory: bool) -> Outputs:
     return interleaved([([entry], _in_place(call.part([entry]))) for entry in call.entries])
 
 
-def _check_destinations(graph: Graph, values: list[Any]) -> None:
+def check_destinations(graph: Graph, values: list[Any]) -> None:
     if not torch.is_grad_enabled():
         return
     for argument in graph.writes:

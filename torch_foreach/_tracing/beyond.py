@@ -41,7 +41,9 @@ class _Shape:
 def _uniform(x: Symbol) -> Any:
     builder = x.builder
     seed, entry = (Symbol(builder, builder.declared(name)) for name in (SEED, ENTRY))
-    key = seed + 2**16 * entry + len(builder.nodes)  # which no other draw of the function has
+    # No other draw has this key. The size in it makes the graph run in stages, so the numbers are
+    # drawn at x's own shape, and only then broadcast.
+    key = seed + 2**20 * entry + 2**7 * len(builder.nodes) + _size(x, "ndim")
     return Symbol(builder, builder.add("noise", key.node, x.peek()))
 
 

@@ -114,11 +114,13 @@ def sparse_adam(
     beta2: float,
     eps: float,
     is_dense: bool = False,
+    cautious: bool = False,
 ) -> None:
     exp_avg.lerp_(grad, 1 - beta1)
     exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
     root = (1 - beta2**step) ** 0.5
     floor = eps * root if is_dense else eps  # PyTorch's sparse form adds it before the correction
+    exp_avg = cautiously(exp_avg, grad, cautious)
     param.addcdiv_(exp_avg, exp_avg_sq.sqrt() + floor, value=-lr * root / (1 - beta1**step))
 
 

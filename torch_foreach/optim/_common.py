@@ -41,6 +41,10 @@ class BuiltIn(FusedOptimizer):
         # These join the groups only if they are on, as PyTorch's checkpoints lack them.
         for key in {"cautious", "rowwise"} & common.keys() & {*self._rules[None].keywords}:
             defaults = defaults | ({key: True} if common.pop(key) else {})
+        if "cautious" in common:
+            raise TypeError(
+                f"foreach.{type(self).__name__}: cautious needs a momentum, and it has none"
+            )
         super().__init__(params, defaults, **common)
 
     def _without_effect(self, group: Group) -> Iterable[str]:

@@ -185,7 +185,7 @@ class Muon(BuiltIn):
         options = super().options(group)
         if "ns_steps" in options:
             return options | dict(zip("abc", group["ns_coefficients"], strict=True))
-        beta1, beta2 = group.get("adamw_betas", _ADAMW["adamw_betas"])
+        beta1, beta2 = (_ADAMW | group)["adamw_betas"]
         return {
             "adamw_beta1": beta1,
             "adamw_beta2": beta2,

@@ -220,6 +220,8 @@ def zeros_for(
     zeros: Zeros = {}
     for group in groups:
         for param in filter(is_wanted, group["params"]):
+            if type(param) not in (Tensor, torch.nn.Parameter):
+                continue
             mastered, state = master_dtype(optimizer, param, group), optimizer.state.get(param, {})
             for key in keys_of(optimizer, group, mastered is not None):
                 if state.get(key) is None and native.are_plain(param):
