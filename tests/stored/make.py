@@ -187,6 +187,19 @@ def graphs():
     yield "dither to a wide float", case(dither, "LML", thirds + x, [5, 6])
 
 
+def staged_graphs():
+    xs = [pattern(shape, 0) for shape in ((3, 4), (2, 32))]
+    texts = {
+        "along": "list x; sum 0; along 1,-1 1; max 0; along 0,0 3; return 2; return 4",
+        "size": "list x; size numel 0; size ndim 0; size -1 0; addcmul 0 0 1 2; mul 4 3; return 5",
+        "totals": "list x; sum 0; list_sum 1; list_max 1; addcmul 0 0 2 3; return 4",
+        "view": "list x; view int32 0; return 1",
+    }
+    for name, text in texts.items():
+        call = text, "L", xs, [], []
+        yield name, {"call": call, "results": recipes.run_graph(*call)}
+
+
 def interface():
     found = {}
     for prefix, module in {"": fe, "optim.": fe.optim, "cuda.": fe.cuda}.items():
@@ -218,6 +231,7 @@ if __name__ == "__main__":
         "ema_pickle": ema_pickle(),
         "exported": export(folder / "exported.pt2"),
         "graphs": dict(graphs()),
+        "staged_graphs": dict(staged_graphs()),
     }
     for name, sample in samples.items():
         with gzip.open(folder / f"{name}.pt.gz", "wb") as file:

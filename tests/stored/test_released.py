@@ -176,3 +176,9 @@ def test_compact_state_means_what_it_did(name):
     assert_identical(optimizer.master_weight(param), sample["master"])
     assert_identical(optimizer.state_dict(plain=True)["state"], sample["plain"])
     assert_identical(optimizer.state_dict()["state"], sample["state"]["state"])
+
+
+@each("name", ["along", "size", "totals", "view"])
+def test_staged_graph_text_means_what_it_did(name):
+    sample = load("staged_graphs")[name]
+    assert_identical(recipes.run_graph(*sample["call"]), sample["results"])
