@@ -175,3 +175,15 @@ def test_checkpoints_load_both_ways(name, modules):
     second = getattr(modules[1], name)(clones(first.param_groups[0]["params"]))
     second.load_state_dict(saved(first.state_dict()))
     assert distance(step(second, 2), step(first, 2)) < (0.03 if name == "Muon" else 1e-3)
+
+
+def test_a_subclasss_own_rule_sees_every_row():
+    class Shrinking(fe.optim.SGD):
+        @fe.fuse
+        def rule(param, grad, *, lr):
+            param.mul_(0.5).sub_(grad, alpha=lr)
+
+    table = torch.ones(50, 3, dtype=torch.float64)
+    table.grad = lookups(table.shape, 2)
+    Shrinking([table], lr=0.1).step()
+    assert_close([table], [0.5 - 0.1 * table.grad.to_dense()])

@@ -47,6 +47,7 @@ class _Variants:
         self.paths: tuple[captures.Path, ...] | None = None
         self.watched: list[tuple[Callable[[], Any], Any]] | None = None if watched else []
         self.lifts = False
+        self.has_stages = False  # in any trace so far
 
     def current(self) -> dict[Any, Any]:
         """The traces so far, or none if anything that the function captures may have changed."""
@@ -70,6 +71,7 @@ class _Variants:
             traced = trace(self.function, slots, self.is_ours, self.lifts)
             variant = {name: value for name, value in slots if name and value is not SYMBOLIC}
             traced = traces[slots] = traced._replace(graph=self.finish(traced.graph, variant))
+            self.has_stages |= traced.graph.is_staged
         return traced
 
 
@@ -258,14 +260,16 @@ def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Fi
         if native.run_traced(variants.current(), lists, scalars, False) is NotImplemented:
             call = call_for(lists, scalars)
             native.plan(call.graph.handle, *call.values)
-        if graph_for(lists, scalars).is_staged:
+        if variants.has_stages and graph_for(lists, scalars).is_staged:
             staging_of(call_for(lists, scalars))
 
     def graph_for(lists: tuple[Any, ...], scalars: dict[str, Any]) -> Graph:
         return variants.get(_split(lists, scalars)[0]).graph
 
     def has_totals(lists: tuple[Any, ...], scalars: dict[str, Any]) -> bool:
-        return _has_totals(owner, _split(lists, scalars)[0])
+        """Outside a compiled graph, for a call that has been checked."""
+        may_have = is_dynamo_compiling() or variants.has_stages
+        return may_have and _has_totals(owner, _split(lists, scalars)[0])
 
     vars(fused).update(program=program, _run=run_given, _check=check, _graph=graph_for)
     vars(fused).update(_call=call_for, _has_totals=has_totals)

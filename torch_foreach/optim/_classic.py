@@ -63,7 +63,8 @@ class SGD(BuiltIn):
         return () if is_off(group["momentum"]) else ("momentum_buffer",)
 
     def steps_rows(self, group: Group) -> bool:
-        return is_off(group["momentum"]) and is_off(group["weight_decay"])
+        is_plain = is_off(group["momentum"]) and is_off(group["weight_decay"])
+        return is_plain and self._rule.is_built_in  # a subclass's may move any row
 
 
 @rounding_once
@@ -186,7 +187,7 @@ class Adagrad(BuiltIn):
         return ("sum",) if group.get("rowwise") else ()
 
     def steps_rows(self, group: Group) -> bool:
-        return is_off(group["weight_decay"])
+        return is_off(group["weight_decay"]) and self._rule.is_built_in
 
     def share_memory(self) -> None:
         for state in self.state.values():

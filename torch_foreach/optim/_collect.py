@@ -101,7 +101,7 @@ def has_totals(optimizer: "FusedOptimizer", groups: list[Group]) -> bool:
             plain_options = {
                 key: x for key, x in options.items() if not key.startswith("rounding.")
             }
-            if rule.update._has_totals(lists, plain_options | scalars):
+            if rule.update._graph(lists, plain_options | scalars).has_totals:
                 return True
     return False
 

@@ -138,24 +138,24 @@ def _run(
 ) -> None:
     for _, (_, options) in jobs if optimizer.max_grad_norm is not None else ():
         options["clip.norm"], options["clip.bound"] = norm, optimizer.max_grad_norm
-    is_joint = len(jobs) > 1 and any([update._has_totals(*batch) for update, batch in jobs])
+    compiling, is_joint = is_dynamo_compiling(), False
+    for update, batch in jobs[1:]:
+        if not compiling:
+            update._check(*batch)
+        is_joint = is_joint or update._has_totals(*batch)
     # The first call checks itself, unless something is written before it.
-    for update, batch in (
-        () if is_dynamo_compiling() else jobs[not (is_joint or optimizer.shared_state) :]
-    ):
-        update._check(*batch)
+    if (is_joint or optimizer.shared_state) and jobs and not compiling:
+        jobs[0][0]._check(*jobs[0][1])
     # Each entry has a copy of the shared state, and each computes the same new value for it.
-    copies = {
-        key: [x for _, (_, options) in jobs for x in options.get(key, ())]
-        for key in optimizer.shared_state
-    }
-    for key, own in copies.items():
-        FUNCTIONS["fill_"](own, optimizer.param_groups[0][key])
+    copies = {}
+    for key in optimizer.shared_state:
+        copies[key] = [x for _, (_, options) in jobs for x in options.get(key, ())]
+        FUNCTIONS["fill_"](copies[key], optimizer.param_groups[0][key])
     if is_joint:
         _run_together(jobs)
     else:
         for update, (lists, options) in jobs:
-            update(*lists, **options) if is_dynamo_compiling() else update._run(lists, options)
+            update(*lists, **options) if compiling else update._run(lists, options)
     for rows in pending.rows:
         rows.put_back()
     for key, own in copies.items():
