@@ -292,7 +292,7 @@ def without_effect(optimizer: "FusedOptimizer", group: Group) -> Iterable[str]:
     params = group["params"]
     if group.get("master_bits") and optimizer._is_common("master_bits"):
         yield from without_master(params)
-    if is_8bit(optimizer, group) and not packed_keys(optimizer, group):
+    if is_8bit(optimizer, group) and not (packed_keys(optimizer, group) or optimizer.other_rules):
         yield 'state_dtype="8bit" has no effect, as the rule has no state that may be narrow'
     odd = [x for x in params if x.dim() > 1 and x.numel() >= LEAST_PACKED]
     if odd := [x for x in odd if is_8bit(optimizer, group) and not _shards_between_blocks(x)]:
