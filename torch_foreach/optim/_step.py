@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._backends.staged import run_together
+from .._core.native import native
 from .._core.private_torch import never_compiled, set_grad_enabled, version_of
 from .._ops.api import FUNCTIONS
 from ._collect import WHOLE, Job, Pending, as_real, jobs_of, part_of, renumbered, seed_for
@@ -170,7 +171,9 @@ def _run_together(jobs: list[Job]) -> None:
 
 def gradients(groups: list[Group]) -> list[Tensor]:
     """In the order of the parameters, so that their norm does not depend on how they batch."""
-    grads = [p.grad for group in groups for p in group["params"] if p.grad is not None]
+    grads = [x for group in groups for p in group["params"] if (x := p.grad) is not None]
+    if not is_dynamo_compiling() and native.are_plain(grads):
+        return grads
     dense = [x if x.layout == torch.strided else merged(x.to_sparse())[1] for x in grads]
     return [as_real(x.resolve_conj()) if x.is_complex() else x for x in dense]
 
