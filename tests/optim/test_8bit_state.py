@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from engine.test_instruction_sets import usable
 from format_support import Belief, decoded, distance, make, parameters, train
 from support import OPTIMIZERS, assert_same, each, layouts, natively, output_of, threads
 
@@ -167,6 +168,8 @@ def test_each_value_is_near_and_no_positive_one_vanishes():
 
 @each("level", ["default", "avx2"])
 def test_the_bytes_do_not_depend_on_the_instruction_set(level, tmp_path):
+    if level.replace("default", "baseline") not in usable():
+        pytest.skip("not built, or not for this machine")
     values = awkward_values()
     torch.save([values, *kept_twice(values)], tmp_path / "expected")
     code = f"""
