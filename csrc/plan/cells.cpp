@@ -61,15 +61,15 @@ void CellReader::refresh(Row& row) {
   }
 }
 
-Word CellReader::read(const Port& port, size_t entry) const {
-  const Argument& argument = call_.arguments[port.index];
+Word read_scalar(const Call& call, const Port& port, size_t entry) {
+  const Argument& argument = call.arguments[port.index];
   if (argument.holds_numbers()) {
     const c10::Scalar& number = argument.number(entry);
     return port.dtype == DType::F64 ? std::bit_cast<Word>(number.toDouble()) : number.toLong();
   }
   const c10::TensorImpl& tensor = *argument.tensor(entry);
   const char* first = address_of(tensor, size_of(port.dtype), [&](const auto&... why) {
-    fail(call_.graph.name, call_.label(port.index, entry), why...);
+    fail(call.graph.name, call.label(port.index, entry), why...);
   });
   const bool is_vector = argument.form != Argument::Form::List && tensor.dim();
   const int64_t step = is_vector ? tensor.strides()[0] * size_of(port.dtype) : 0;

@@ -10,6 +10,8 @@ namespace foreach {
 // Raises if one of the entry's numbers is out of range.
 void check_numbers(const Call& call, const Interface& program, size_t entry);
 
+Word read_scalar(const Call& call, const Port& port, size_t entry);
+
 class CellReader {
  public:
   CellReader(const Call& call, Plan& plan) : call_(call), plan_(plan) {}
@@ -30,7 +32,7 @@ class CellReader {
   void refresh(Row& row);
 
  private:
-  Word read(const Port& port, size_t entry) const;
+  Word read(const Port& port, size_t entry) const { return read_scalar(call_, port, entry); }
   void read_all(Row& row);
 
   const Call& call_;

@@ -27,7 +27,7 @@ struct Column {
     explicit Kind(const c10::TensorImpl& tensor)
         : keys(tensor.key_set()),
           dtype(tensor.dtype()),
-          zero_dim(is_plain(tensor) && tensor.dim() == 0) {}
+          zero_dim(is_memory(tensor) && tensor.dim() == 0) {}
     bool operator==(const Kind&) const = default;
   } kind;
 };

@@ -94,8 +94,7 @@ class Planner {
       ++entry_;
       if (is_dense && !vary_ && given_ > 0 && !graph_.dims && !graph_.format) add_usual_entries();
     }
-    if (!graph_.written.empty() && (!planned_.handed.empty() || watch_.suspicious()))
-      resolve_sharing();
+    if (!graph_.written.empty() && (hides_memory_ || watch_.suspicious())) resolve_sharing();
     return std::move(planned_);
   }
 
@@ -162,7 +161,11 @@ class Planner {
     if (reason) planned_.handed.push_back({entry_, reason, program_});
     for (const Column& column : columns_) {
       const c10::TensorImpl& tensor = *column.tensors[entry_];
-      if (is_plain(tensor)) watch(column, {&storage_of(tensor)});
+      if (is_memory(tensor)) {
+        watch(column, {&storage_of(tensor)});
+      } else {
+        hides_memory_ = true;
+      }
     }
     return !reason;
   }
@@ -177,7 +180,7 @@ class Planner {
 
   // Checks the entry's destinations. Returns whether the current program still serves.
   bool meet_entry() {
-    bool known = code_ && !reason_ && !vary_;
+    bool known = program_ && !vary_ && (!reason_ || (reason_ == kNotOnCpu && !hides_memory_));
     for (Column& column : columns_) {
       const c10::TensorImpl& tensor = *column.tensors[entry_];
       const Column::Kind kind(tensor);
@@ -187,7 +190,7 @@ class Planner {
         overlapping_ = entry_;
         known = false;
       }
-      if (is_plain(tensor)) storage_of(tensor).mutable_data();  // see Note [Copy on write]
+      if (is_memory(tensor)) storage_of(tensor).mutable_data();  // see Note [Copy on write]
     }
     return known;
   }
@@ -218,15 +221,19 @@ class Planner {
 
   const char* why_unusual(c10::TensorImpl* tensor) const {
     if (!is_plain(*tensor)) return why_not_plain(*tensor);
+    if (cpu_stands_in && tensor->dim() > 0) return kNotOnCpu;
     return std::ranges::binary_search(call_.subclasses, tensor) ? "a tensor subclass" : nullptr;
   }
 
   [[gnu::noinline]] const char* check_handed() const {
     if (program_) check_numbers(call_, *program_, entry_);
+    bool is_usual = given_ > 0;  // its tensors have one shape, and some elements
     for (const Column& column : columns_) {
-      const c10::TensorImpl& tensor = *column.tensors[entry_];
+      const c10::TensorImpl &tensor = *column.tensors[entry_], &lead = *columns_[0].tensors[entry_];
       if (tensor.has_symbolic_sizes_strides() || tensor.is_nested()) return reason_;
+      is_usual &= column.scalar || (tensor.sizes() == lead.sizes() && tensor.numel() > 0);
     }
+    if (is_usual && !call_.packed(entry_)) return reason_;
     const auto [sizes, reason] = entry_shape(call_, entry_);
     if (!reason && !graph_.dims && c10::multiply_integers(sizes) == 0)
       check_empty_reduction(call_, entry_);
@@ -417,6 +424,7 @@ class Planner {
   CellReader cells_{call_, plan_};
   bool vary_ = !call_.subclasses.empty();  // entries may differ in more than columns_ shows
   StorageWatch watch_;
+  bool hides_memory_ = false;  // some tensor is more than a storage, so `watch_` has not seen all
   size_t overlapping_ = -1;  // the last entry whose destination may overlap itself
   size_t entry_ = 0;
 };

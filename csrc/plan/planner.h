@@ -30,6 +30,10 @@ struct PlannedCall {
   Sharing sharing_of(size_t entry) const { return sharing.empty() ? Sharing{} : sharing[entry]; }
 };
 
+// Hands over CPU tensors that have dimensions as if they were on a device, so that the host's share
+// of a device's call can be tested and timed on any machine.
+inline bool cpu_stands_in = false;
+
 PlannedCall plan_call(const Call& call);
 
 // The program for one entry, or for float32 tensors if there is none. Null if a dtype has no

@@ -21,10 +21,11 @@ inline bool is_memory(const c10::TensorImpl& tensor) {
 }
 
 inline constexpr const char* kNoKernels = "a dtype without kernels";
+inline constexpr const char* kNotOnCpu = "not on the CPU";
 
 inline const char* why_not_plain(const c10::TensorImpl& tensor) {
   if (tensor.is_python_dispatch()) return "a tensor subclass";
-  if (!tensor.is_cpu()) return "not on the CPU";
+  if (!tensor.is_cpu()) return kNotOnCpu;
   if (tensor.is_nested() || tensor.layout() != c10::kStrided) return "not a strided tensor";
   return "lazily negated, conjugated, zero or wrapped";
 }

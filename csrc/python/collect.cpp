@@ -10,19 +10,7 @@
 namespace foreach {
 namespace {
 
-// The items of a list or a tuple.
-PyArguments items_of(PyObject* sequence) {
-  TORCH_CHECK_TYPE(sequence && (PyList_Check(sequence) || PyTuple_Check(sequence)),
-                   "expected a list or a tuple");
-  return PyArguments(PySequence_Fast_ITEMS(sequence), PySequence_Fast_GET_SIZE(sequence));
-}
-
 py::object borrow(PyObject* object) { return py::reinterpret_borrow<py::object>(object); }
-
-c10::TensorImpl* tensor_in(PyObject* object) {
-  c10::TensorImpl* tensor = exact_tensor(object);
-  return tensor ? tensor : any_tensor(object);
-}
 
 PyObject* parameters_of(PyObject* group) {
   static PyObject* const key = PyUnicode_InternFromString("params");
@@ -161,8 +149,7 @@ class Collection {
   // Returns false if something needs Python.
   bool add_call(std::vector<Call>& calls) const {
     if (fields_[kGraph] == Py_None || has_subclass_) return false;
-    Call& call = calls.emplace_back(
-        Call{*static_cast<const Graph*>(PyCapsule_GetPointer(fields_[kGraph], kGraphCapsule))});
+    Call& call = calls.emplace_back(Call{in_capsule<Graph>(fields_[kGraph], kGraphCapsule)});
     call.arguments.reserve(call.graph.parameters.size());
     const auto add_column = [&](PyObject* index) {
       Argument& argument = call.arguments.emplace_back();

@@ -10,6 +10,25 @@ namespace foreach {
 
 using PyArguments = std::span<PyObject* const>;
 
+// The items of a list or a tuple.
+inline PyArguments items_of(PyObject* sequence) {
+  TORCH_CHECK_TYPE(sequence && (PyList_Check(sequence) || PyTuple_Check(sequence)),
+                   "expected a list or a tuple");
+  return PyArguments(PySequence_Fast_ITEMS(sequence), PySequence_Fast_GET_SIZE(sequence));
+}
+
+inline c10::TensorImpl* tensor_in(PyObject* object) {
+  c10::TensorImpl* tensor = exact_tensor(object);
+  return tensor ? tensor : any_tensor(object);
+}
+
+template <typename T>
+const T& in_capsule(PyObject* capsule, const char* name) {
+  const void* const content = PyCapsule_GetPointer(capsule, name);
+  if (!content) throw py::error_already_set();
+  return *static_cast<const T*>(content);
+}
+
 // Whether a mode or a transform must see every call, in calls.cpp.
 bool is_observed();
 
@@ -79,7 +98,19 @@ py::object hold(PyArguments arguments);
 // device, and a dtype that is wide enough.
 py::object can_hold(PyArguments arguments);
 
+// scalars_on_host(graph handle, program handle, count of entries, arguments), in device.cpp. An
+// argument that is on a device is None. It maps values to a number, or to a list if entries differ.
+py::object scalars_on_host(PyArguments arguments);
+
+// kernel_table(rows, leads, blocks, lists read, lists written, other columns), in device.cpp: fills
+// `rows`, as KernelTable::fill does. `blocks` is their size, or a list of each entry's count.
+py::object kernel_table(PyArguments arguments);
+
+// stand_in(on), in device.cpp: sets `cpu_stands_in`.
+py::object stand_in(PyArguments arguments);
+
 inline constexpr const char* kGraphCapsule = "torch_foreach.graph";
+inline constexpr const char* kProgramCapsule = "torch_foreach.program";
 
 // sparse.cpp
 py::object merge_rows(PyArguments);

@@ -39,7 +39,8 @@ py::object describe_program(const Program* program) {
   }
   for (const auto& [port, value] : program->scalar_outputs) add_sink(value, port);
   for (DType dtype : program->node_types) types.append(dtype_name(dtype));
-  return known[program] = py::make_tuple(values, program->scalars, passes, sinks, types);
+  const py::capsule handle(program, kProgramCapsule);
+  return known[program] = py::make_tuple(values, program->scalars, passes, sinks, types, handle);
 }
 
 }  // namespace foreach

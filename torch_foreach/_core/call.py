@@ -1,6 +1,7 @@
 """`Call`: a graph and its arguments, in the forms that the engine takes."""
 
 import enum
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -118,7 +119,7 @@ class Call(NamedTuple):
 
     def with_scalars_read(self) -> "Call":
         """With copies of its scalars, so that no write can change them during the call."""
-        return self.with_scalars(torch.clone) if self.graph.writes else self
+        return self.with_scalars(functools.cache(torch.clone)) if self.graph.writes else self
 
 
 def interleaved(parts: Iterable[tuple[Sequence[int], Outputs]]) -> Outputs:

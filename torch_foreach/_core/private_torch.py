@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
@@ -140,6 +140,11 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
         or len(_global_optimizer_post_hooks)
         or torch.autograd.profiler._is_profiler_enabled
     )
+
+
+def unflattened(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
+    """Consecutive views with these tensors' shapes, in one call."""
+    return list(torch._C._nn.unflatten_dense_tensors(flat, likes))
 
 
 current_backward_pass = torch._C._current_graph_task_id  # a nested one has another

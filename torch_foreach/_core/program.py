@@ -52,6 +52,7 @@ class Program(NamedTuple):
     passes: list[Pass]
     sinks: list[Sink]
     node_types: list[torch.dtype]
+    handle: object
 
 
 _KNOWN: dict[int, Program] = {}  # by the identity of the engine's description, which it keeps
@@ -59,11 +60,11 @@ _KNOWN: dict[int, Program] = {}  # by the identity of the engine's description, 
 
 def program_from(description: Any) -> Program | None:
     if description is not None and id(description) not in _KNOWN:
-        rows, scalars, passes, ends, types = description
+        rows, scalars, passes, ends, types, handle = description
         values = [Value(op, i, getattr(torch, t), Level(at), *rest) for op, i, t, at, *rest in rows]
         sinks = [Sink(value, getattr(torch, dtype), *place) for value, dtype, *place in ends]
         stores = [sink for sink in sinks if values[sink.value].is_swept]
         passes = [Pass(values, own, stores if own is passes[-1] else []) for own in passes]
         types = [getattr(torch, dtype) for dtype in types]
-        _KNOWN[id(description)] = Program(values, scalars, passes, sinks, types)
+        _KNOWN[id(description)] = Program(values, scalars, passes, sinks, types, handle)
     return _KNOWN.get(id(description))

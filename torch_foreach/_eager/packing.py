@@ -47,17 +47,19 @@ def _as_roots(x: Tensor, top: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pack(values: Tensor, step: Any, old: Tensor) -> Tensor:
-    """The blocks that replace these old ones."""
+    """The blocks that replace these old ones. A negative count of steps keeps them as they are."""
     flat = values.float().flatten()
     x = _bits(F.pad(flat, (0, -len(flat) % BLOCK))).view(-1, BLOCK)
     step = torch.as_tensor(step, dtype=torch.int64).to(x.device, non_blocking=True)
-    turn, old_shift = (step * 0x9E3779B9).int(), old.view(-1, BLOCK_BYTES)[:, :1] & 31
+    rows = old.view(-1, BLOCK_BYTES)
+    turn, old_shift = (step * 0x9E3779B9).int(), rows[:, :1] & 31
     top = (x & _SIZE).amax(1, keepdim=True)
     has_sign, is_usual = (x < 0).any(1, keepdim=True), (top > 0) & (top <= _MOST)
     pairs = zip(_as_roots(x, top, turn), _onto_grid(x, top, turn, old_shift), strict=True)
     header, codes = (torch.where(has_sign, *pair) * is_usual for pair in pairs)
     header = torch.where(top > _MOST, _NAN | 8, header).int()
-    return torch.cat([header.view(torch.uint8), codes.to(torch.uint8)], 1).view(old.shape)
+    new = torch.cat([header.view(torch.uint8), codes.to(torch.uint8)], 1)
+    return torch.where(step < 0, rows, new).view(old.shape)
 
 
 def unpack(blocks: Tensor, shape: torch.Size) -> Tensor:

@@ -104,6 +104,11 @@ def _noise(key: Any, like: Tensor) -> Tensor:
     return torch.rand(like.shape, generator=generator, dtype=torch.float32, device=like.device)
 
 
+def dithered(x: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
+    info = torch.finfo(dtype)
+    return _round_stochastic(x.float(), noise, info.eps, info.smallest_normal * info.eps).to(dtype)
+
+
 def _dither(x: Any, key: Any, like: Tensor) -> Tensor:
     x = torch.as_tensor(x)
     if (
@@ -112,8 +117,7 @@ def _dither(x: Any, key: Any, like: Tensor) -> Tensor:
         and x.dtype != like.dtype
         and not x.requires_grad
     ):
-        info = torch.finfo(like.dtype)
-        x = _round_stochastic(x.float(), _noise(key, x), info.eps, info.smallest_normal * info.eps)
+        return dithered(x, _noise(key, x), like.dtype)
     return x.to(like.dtype)
 
 

@@ -2,16 +2,20 @@
 
 execute    runs a batch, pass by pass
 scalars    computes the values that have one number for each entry
-chain      runs a pass as a chain of the PyTorch ops in list_ops
+chain      runs a pass as a chain of PyTorch's ops: those in list_ops, or others through flat
 launch     or as one Triton kernel, which source writes from expressions, functions and packing
+groups     shapes a reduction over some dimensions for such a kernel
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core.call import LIST, TENSORS, Call
+from ..._core.graph import Graph
 from ..._core.private_torch import in_forward_mode, in_func_transform
 from ..backend import Batch, Job, Layout
 
@@ -20,6 +24,19 @@ _BARELY_SUPPORTED = {torch.uint16, torch.uint32}  # by PyTorch's ops
 _BORROWING_SHAPES = ("like", "noise", "out", "unpack")  # from a tensor that is not read for it
 
 generates_kernels = False
+
+# Graphs that PyTorch has a fused kernel for. The function is given a dense batch's arguments by
+# name, and returns False, with nothing done, if the kernel cannot take them.
+STEPS: dict[Graph, Callable[[dict[str, Any]], bool]] = {}
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is recording the work of this stream."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def beside(x: Tensor, other: Tensor) -> Tensor:
+    return x.to(other.device)
 
 
 def accepts(call: Call, batch: Batch) -> bool:
@@ -35,14 +52,27 @@ def accepts(call: Call, batch: Batch) -> bool:
     return (
         all(x.is_cuda and x.device == swept[0].device for x in swept)
         and all(type(x) in PLAIN_TYPES and x.dtype not in _BARELY_SUPPORTED for x in tensors)
-        and graph.attributes.keys().isdisjoint(("dims", "format"))
+        and "format" not in graph.attributes
         and not (borrows or in_func_transform() or in_forward_mode())
+        and ("dims" not in graph.attributes or (generates_kernels and _reduces_groups(call, batch)))
     )
+
+
+def _reduces_groups(call: Call, batch: Batch) -> bool:
+    from . import execute
+
+    return execute.reduces_groups(call, batch)
 
 
 def prepare(call: Call, batches: list[Batch]) -> list[Job]:
     from . import execute
 
+    for a in call.graph.writes if is_capturing() else ():
+        if not all(call.values[a][batch.entries[0]].is_cuda for batch in batches):
+            raise RuntimeError(
+                f"foreach.{call.graph.name}: {call.graph.names[a]} is on the CPU, where a CUDA "
+                "graph's replay would not update it; an optimiser needs capturable=True"
+            )
     return [functools.partial(execute.run, call, batch, generates_kernels) for batch in batches]
 
 

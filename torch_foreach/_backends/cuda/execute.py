@@ -1,4 +1,4 @@
-"""Runs a batch pass by pass, unless it is just one of PyTorch's list ops."""
+"""Runs a batch pass by pass, unless PyTorch has one list op or fused step for all of it."""
 
 import functools
 from collections.abc import Sequence
@@ -7,21 +7,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.call import NUMBER, Call, Outputs
+from ..._core.call import HELD, NUMBER, Call, Outputs
 from ..._core.graph import Graph, Node
 from ..._core.table import OPS
+from ..._ops.api import FUNCTIONS
 from ..backend import Batch, Layout
-from . import chain, list_ops
-from .scalars import Scalars
+from . import STEPS, chain, groups, list_ops
+from .scalars import Scalars, is_on_device
 
 
 def run(call: Call, batch: Batch, generates: bool) -> tuple[list[int], Outputs]:
     graph, scalars = call.graph, Scalars(call, batch)
-    outputs = _as_one_list_op(graph, scalars)
+    if "dims" in graph.attributes:
+        from . import launch
+
+        return batch.entries, [launch.run_groups(scalars)]
+    step = None if generates or batch.layout is not Layout.DENSE else STEPS.get(graph)
+    if step is not None and step(dict(zip(graph.names, scalars.arguments, strict=True))):
+        outputs: Outputs | None = []
+    else:
+        outputs = _as_one_list_op(graph, scalars)
     if outputs is None:
         outputs = _deliver(scalars, _run_passes(scalars, generates and not _only_copies(graph)))
-    torch.autograd.graph.increment_version([x for a in graph.writes for x in scalars.arguments[a]])
+    for argument in graph.writes:
+        torch.autograd.graph.increment_version(scalars.arguments[argument])
     return batch.entries, outputs
+
+
+def reduces_groups(call: Call, batch: Batch) -> bool:
+    """Whether a generated kernel can take this reduction over some dimensions."""
+    from . import launch
+
+    scalars = Scalars(call, batch)
+    passes = scalars.program.passes
+    is_walkable = batch.layout is Layout.DENSE and groups.of(call.graph, scalars.leads) is not None
+    return is_walkable and len(passes) == 1 and launch.kernel_for(passes[0], scalars) is not None
 
 
 def gather(call: Call, batches: list[Batch], generates: bool) -> Tensor | None:
@@ -74,16 +94,21 @@ def _run_passes(scalars: Scalars, generates: bool) -> dict[int, Sequence[Tensor]
 
 def _deliver(scalars: Scalars, outputs: dict[int, Sequence[Tensor]]) -> Outputs:
     """Writes the scalars, and puts those that are returned among the other outputs."""
-    writes = []
+    writes: list[Any] = []
     for value, dtype, is_output, position in scalars.program.sinks:
-        if not scalars.program.values[value].is_swept:
-            each = scalars[value].expand(len(scalars.leads)).unbind()
-            if is_output:
-                outputs[position] = list_ops.converted(each, dtype)
-            else:
-                writes.append((scalars.arguments[position], each))
-    for targets, each in writes:
-        list_ops.copy(targets, each)
+        if scalars.program.values[value].is_swept:
+            continue
+        targets = None if is_output else scalars.arguments[position]
+        if targets and value in scalars.known and not is_on_device(targets):
+            writes.append((FUNCTIONS["fill_"], targets, scalars.known[value]))
+            continue
+        each = scalars[value].expand(len(scalars.leads)).unbind()
+        if targets:
+            writes.append((list_ops.copy, targets, each))
+        else:
+            outputs[position] = list_ops.converted(each, dtype)
+    for write, targets, sources in writes:
+        write(targets, sources)
     return [outputs[position] for position in sorted(outputs)]
 
 
@@ -92,7 +117,8 @@ def _as_one_list_op(graph: Graph, scalars: Scalars) -> Outputs | None:
     node, dtype = _lone_op(graph), scalars.program.sinks[0].dtype
     if node is None or scalars.layout is Layout.BROADCAST:
         return None
-    inputs: list[Any] = [scalars.arguments[argument] for argument in node.inputs]
+    pairs = [(scalars.forms[argument], scalars.arguments[argument]) for argument in node.inputs]
+    inputs: list[Any] = [value.tolist() if form is HELD else value for form, value in pairs]
     for position, (argument, given) in enumerate(zip(node.inputs, inputs, strict=True)):
         first = given[0] if isinstance(given, list) else given
         if isinstance(first, Tensor):

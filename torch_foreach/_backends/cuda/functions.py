@@ -8,6 +8,15 @@ from triton.language.extra import libdevice
 INFINITY = tl.constexpr(float("inf"))
 
 
+@triton.jit
+def row_of(table: tl.tensor, block: tl.tensor, stride: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    """That of the entry which has this block; see Note [Kernel tables]."""
+    entry = tl.load(table + block // stride * width + 3)
+    while tl.load(table + (entry + 1) * width) <= block:
+        entry += 1
+    return table + entry * width
+
+
 # Memory. `cell` holds the address of a tensor, and `live` masks the lanes of a block that are
 # within it. A block is `whole` if they all are, and every tensor starts on a 16-byte boundary.
 
@@ -21,6 +30,11 @@ def read(
         return tl.load(tl.multiple_of(first, 16) + tl.arange(0, live.shape[0]))
     else:
         return tl.load(first + tl.arange(0, live.shape[0]), live, other=1)
+
+
+@triton.jit
+def read_at(cell: tl.tensor, at: tl.tensor, live: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.load(tl.load(cell).to(tl.pointer_type(dtype)) + at, live, other=1)
 
 
 @triton.jit
@@ -49,7 +63,8 @@ def to_bfloat16(x: tl.tensor) -> tl.tensor:
     return tl.where(x != x, 0x7FC0, nearest).to(tl.uint16)
 
 
-# Joins. Triton's own maximum and minimum pass over NaN.
+# Joins, along the first dimension, and merges of two results. Triton's own maximum and minimum
+# pass over NaN.
 
 
 @triton.jit
@@ -66,6 +81,21 @@ def join_max(terms: tl.tensor, live: tl.tensor) -> tl.tensor:
 @triton.jit
 def join_min(terms: tl.tensor, live: tl.tensor) -> tl.tensor:
     return join_max(terms * -1, live) * -1
+
+
+@triton.jit
+def merge_sum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x + y
+
+
+@triton.jit
+def merge_max(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return maximum(x, y)
+
+
+@triton.jit
+def merge_min(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return minimum(x, y)
 
 
 # Maths. For float32, Triton's `/` and `tl.sqrt` are approximations.

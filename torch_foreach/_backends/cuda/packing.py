@@ -79,6 +79,7 @@ def pack(
     cell: tl.tensor, start: tl.tensor, live: tl.tensor, values: tl.tensor, step: tl.tensor
 ) -> None:
     first, exists = places(cell, start, live)
+    exists &= tl.min(rows(step), 1, keep_dims=True) >= 0
     old_shift = tl.load(first, exists, other=0).to(tl.int32) & 31
     x = rows(tl.where(live, values.to(tl.int32, bitcast=True), 0))
     turn = rows((step * 0x9E3779B9).to(tl.int32))

@@ -1,27 +1,32 @@
 """Writes a pass as the source of a Triton kernel.
 
 Note [Kernel tables]
-Each program of the grid takes one block of one entry. The kernel has four arguments:
+Each program of the grid takes one block of one entry, which it finds in a table of int64s that
+csrc/plan/device.cpp makes for each launch. An entry's row has:
 
-owners    the entry of each block
-table     a row for each entry: its first block, its size, whether all its tensors start on 16-byte
-          boundaries, and their addresses: those read, then those written
-scalars   a row for each entry: the pass's scalars, as int64 or as the bits of a float64
-partials  a row for each reduction, with a float64 for each block
+- its first block, its size, and whether all its tensors start on 16-byte boundaries;
+- a guide: in row k, the entry that has block k * `stride`, from where a search is a step or so;
+- the addresses of its tensors: those read, then those written;
+- the pass's scalars, as they are or as the bits of a float64;
+- for a reduction over some dimensions, the length and the pitch of its groups.
 
-Only the last two change from one step of training to the next.
+A last row starts with the count of all blocks. `partials` gets a float64 for each block, in a row
+for each reduction over whole entries. A block of a reduction over some dimensions is several whole
+groups, so it writes their results itself.
 """
 
+import functools
 import re
 from typing import NamedTuple
 
 import torch
 
 from ..._core.program import Pass, Value
-from .expressions import ELEMENTWISE, Fold
+from .expressions import ELEMENTWISE, REDUCTIONS
 
 BLOCK = 2048
-HEADER = 3  # the columns of the table that come before the addresses
+GROUPS = 32  # in a block: as columns they fill a cache line, and as rows each has two lines
+HEADER = 4  # the columns of the table that come before the addresses
 
 _TYPES = {
     torch.float64: "tl.float64",
@@ -36,25 +41,52 @@ _TYPES = {
     torch.bool: "tl.int8",  # 0 or 1
 }
 
-_TEMPLATE = """\
+_ELEMENTWISE = """\
 @triton.jit
-def sweep(row, scalars, partials, start, live, whole: tl.constexpr):
+def sweep(row, partials, start, live, whole: tl.constexpr):
     {body}
 
 
-@triton.jit
-def foreach_pass(owners, table, scalars, partials):
+@triton.jit(do_not_specialize=["stride"])
+def foreach_pass(table, stride, partials):
     block = tl.program_id(0).to(tl.int64)
-    entry = tl.load(owners + block).to(tl.int64)
-    row = table + entry * {width}
+    row = row_of(table, block, stride, {width})
     start = (block - tl.load(row)) * {block}
     left = tl.load(row + 1) - start
-    own = scalars + entry * {scalars}
     if (left >= {block}) & (tl.load(row + 2) != 0):
-        sweep(row, own, partials + block, start, tl.full([{block}], 1, tl.int1), True)
+        sweep(row, partials + block, start, tl.full([{block}], 1, tl.int1), True)
     else:
-        sweep(row, own, partials + block, start, tl.arange(0, {block}) < left, False)
+        sweep(row, partials + block, start, tl.arange(0, {block}) < left, False)
 """
+
+_GROUPS = """\
+@triton.jit
+def terms(row, at, live):
+    {body}
+
+
+@triton.jit(do_not_specialize=["stride"])
+def foreach_pass(table, stride, partials):
+    block = tl.program_id(0).to(tl.int64)
+    row = row_of(table, block, stride, {width})
+    length, pitch = tl.load(row + {width} - 2), tl.load(row + {width} - 1)
+    start = (block - tl.load(row)) * {groups}
+    group = start + tl.arange(0, {groups})
+    exists = group < tl.load(row + 1) // length
+    first = group // pitch * length * pitch + group % pitch
+    total = tl.full([{groups}], {identity}, tl.float64)
+    done = length * 0
+    while done < length:
+        along = done + tl.arange(0, {reach})
+        live = (along < length)[:, None] & exists[None, :]
+        found = terms(row, along[:, None] * pitch + first[None, :], live)
+        total = merge_{join}(total, join_{join}(found, live))
+        done += {reach}
+    write(row + {column}, start, exists, {result}, False)
+"""
+
+_IDENTITIES = {"sum": "0", "min": "INFINITY", "max": "-INFINITY"}
+_FINISHED = {("mean", None): "(total / length)", ("norm", 2): "sqrt(total)"}
 
 
 class Source(NamedTuple):
@@ -63,35 +95,17 @@ class Source(NamedTuple):
     warps: int
 
 
-def write(sweep: Pass, folds: tuple[Fold, ...]) -> Source | None:
-    """None if the pass has a dtype or an op that kernels lack."""
-    values = sweep.values
-    dtypes = [values[i].dtype for i in sweep.scalars + sweep.elements]
-    if not _TYPES.keys() >= {*dtypes, *(sink.dtype for sink in sweep.sinks)}:
+@functools.cache
+def write(sweep: Pass, keys: tuple[tuple[str, float | None], ...]) -> Source | None:
+    """None if the pass has a dtype or an op that kernels lack. `keys` are its `REDUCTIONS`."""
+    values, loads = sweep.values, _loads(sweep)
+    read = "read(row + {column}, start, live, {dtype}, whole)"
+    lines = _lines(sweep, len(sweep.sinks), read)
+    if lines is None or not _TYPES.keys() >= {sink.dtype for sink in sweep.sinks}:
         return None
 
-    lines = []
-    for column, index in enumerate(sweep.scalars):
-        dtype, value = values[index].dtype, f"tl.load(scalars + {column})"
-        if dtype.is_floating_point:
-            value = _convert(f"{value}.to(tl.float64, bitcast=True)", torch.float64, dtype)
-        lines.append(f"v{index} = tl.full([{BLOCK}], {value}, {_TYPES[dtype]})")
-
-    loads = [index for index in sweep.elements if values[index].op == "argument"]
-    blocks = [values[index].inputs[0] for index in sweep.elements if values[index].op == "unpack"]
-    for column, index in enumerate(loads, HEADER):
-        read = f"read(row + {column}, start, live, {_TYPES[values[index].dtype]}, whole)"
-        lines.append(f"v{index} = {f'row + {column}' if index in blocks else read}")
-
-    for index in sweep.elements:
-        if index not in loads and values[index].op != "pack":
-            if (expression := _expression(values[index], values)) is None:
-                return None
-            lines.append(f"v{index} = {expression}")
-
-    for row, (index, (term, join)) in enumerate(zip(sweep.reductions, folds, strict=True)):
-        terms = _substitute(term, [f"v{i}.to(tl.float64)" for i in values[index].inputs])
-        joined = f"join_{join}(({terms}).to(tl.float64), live)"
+    for row, (index, key) in enumerate(zip(sweep.reductions, keys, strict=True)):
+        joined = f"join_{REDUCTIONS[key].join}({_terms(values[index], key)}, live)"
         lines.append(f"tl.store(partials + tl.num_programs(0).to(tl.int64) * {row}, {joined})")
 
     for column, sink in enumerate(sweep.sinks, HEADER + len(loads)):
@@ -101,15 +115,65 @@ def write(sweep: Pass, folds: tuple[Fold, ...]) -> Source | None:
         else:
             lines.append(f"write(row + {column}, start, live, v{sink.value}, whole)")
 
-    text = _TEMPLATE.format(
-        body="\n    ".join(lines),
-        block=BLOCK,
-        width=HEADER + len(loads) + len(sweep.sinks),
-        scalars=len(sweep.scalars),
-    )
+    width = HEADER + len(loads) + len(sweep.sinks) + len(sweep.scalars)
+    text = _ELEMENTWISE.format(body="\n    ".join(lines), block=BLOCK, width=width)
     # Few enough threads that each has at least 16 bytes of every tensor.
     sizes = [values[i].dtype.itemsize for i in loads] + [s.dtype.itemsize for s in sweep.sinks]
     return Source(text, [values[i].literal for i in loads], 4 if 1 in sizes else 8)
+
+
+@functools.cache
+def write_groups(sweep: Pass, key: tuple[str, float | None], dtype: torch.dtype) -> Source | None:
+    """As `write`, for one reduction over some dimensions, with results of this dtype."""
+    values, loads, join = sweep.values, _loads(sweep), REDUCTIONS[key].join
+    if dtype not in _TYPES or any(values[i].op in ("noise", "dither") for i in sweep.elements):
+        return None
+    if (lines := _lines(sweep, 1, "read_at(row + {column}, at, live, {dtype})")) is None:
+        return None
+    text = _GROUPS.format(
+        body="\n    ".join([*lines, f"return {_terms(values[sweep.reductions[0]], key)}"]),
+        width=HEADER + len(loads) + 1 + len(sweep.scalars) + 2,
+        groups=GROUPS,
+        reach=BLOCK // GROUPS,
+        identity=_IDENTITIES[join],
+        join=join,
+        column=HEADER + len(loads),
+        result=_convert(_FINISHED.get(key, "total"), torch.float64, dtype),
+    )
+    return Source(text, [values[i].literal for i in loads], 8)
+
+
+def _loads(sweep: Pass) -> list[int]:
+    return [index for index in sweep.elements if sweep.values[index].op == "argument"]
+
+
+def _lines(sweep: Pass, writes: int, read: str) -> list[str] | None:
+    """They compute every value, with the shape of `live`."""
+    values, loads, lines = sweep.values, _loads(sweep), []
+    if not _TYPES.keys() >= {values[i].dtype for i in sweep.scalars + sweep.elements}:
+        return None
+    for column, index in enumerate(sweep.scalars, HEADER + len(loads) + writes):
+        dtype, value = values[index].dtype, f"tl.load(row + {column})"
+        if dtype.is_floating_point:
+            value = _convert(f"{value}.to(tl.float64, bitcast=True)", torch.float64, dtype)
+        lines.append(f"v{index} = tl.full(live.shape, {value}, {_TYPES[dtype]})")
+
+    blocks = [values[index].inputs[0] for index in sweep.elements if values[index].op == "unpack"]
+    for column, index in enumerate(loads, HEADER):
+        loaded = read.format(column=column, dtype=_TYPES[values[index].dtype])
+        lines.append(f"v{index} = {f'row + {column}' if index in blocks else loaded}")
+
+    for index in sweep.elements:
+        if index not in loads and values[index].op != "pack":
+            if (expression := _expression(values[index], values)) is None:
+                return None
+            lines.append(f"v{index} = {expression}")
+    return lines
+
+
+def _terms(reduction: Value, key: tuple[str, float | None]) -> str:
+    inputs = [f"v{i}.to(tl.float64)" for i in reduction.inputs]
+    return f"({_substitute(REDUCTIONS[key].term, inputs)}).to(tl.float64)"
 
 
 def _expression(value: Value, values: list[Value]) -> str | None:

@@ -1,0 +1,98 @@
+// plan/device.h, for torch_foreach/_backends/cuda.
+#include "plan/device.h"
+
+#include <bit>
+#include <deque>
+
+#include "plan/planner.h"
+#include "python/entry.h"
+
+namespace foreach {
+namespace {
+
+// A tensor or a number, or a list of either. The engine has checked them already.
+Argument argument_from(PyObject* object) {
+  using Form = Argument::Form;
+  const bool each = PyList_Check(object) || PyTuple_Check(object);
+  Argument argument;
+  for (PyObject* item : each ? items_of(object) : PyArguments(&object, 1)) {
+    if (c10::TensorImpl* tensor = tensor_in(item)) {
+      argument.tensors.push_back(tensor);
+    } else {
+      TORCH_CHECK_TYPE(add_number(item, argument), "expected tensors or numbers");
+    }
+  }
+  argument.form = argument.tensors.empty() ? (each ? Form::Numbers : Form::Number)
+                                           : (each ? Form::List : Form::Tensor);
+  return argument;
+}
+
+py::object number_from(Word word, bool is_floating) {
+  return is_floating ? py::cast(std::bit_cast<double>(word)) : py::cast(static_cast<int64_t>(word));
+}
+
+}  // namespace
+
+py::object scalars_on_host(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 4);
+  const auto& program = in_capsule<Program>(arguments[1], kProgramCapsule);
+  Call call{in_capsule<Graph>(arguments[0], kGraphCapsule)};
+  call.entries = py::cast<size_t>(arguments[2]);
+  const PyArguments values = items_of(arguments[3]);
+  call.arguments.resize(values.size());
+  ArgumentSet on_device = 0;
+  for (const ScalarPort& input : program.scalar_inputs) {
+    const int a = input.port.index;
+    if (values[a] == Py_None) {
+      on_device |= only(a);
+    } else {
+      call.arguments[a] = argument_from(values[a]);
+    }
+  }
+  py::dict found;
+  for (const auto& [value, is_floating, words] : host_scalars(call, program, on_device)) {
+    py::list each;
+    for (Word word : words) each.append(number_from(word, is_floating));
+    found[py::int_(value)] = words.size() > 1 ? py::object(each) : py::object(each[0]);
+  }
+  return std::move(found);
+}
+
+py::object kernel_table(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 6);
+  const auto words_from = [](PyObject* object) {
+    std::vector<Word> words;
+    for (const c10::Scalar& x : argument_from(object).numbers)
+      words.push_back(x.isFloatingPoint() ? std::bit_cast<Word>(x.toDouble()) : x.toLong());
+    return words;
+  };
+  KernelTable table;
+  const Argument leads = argument_from(arguments[1]), blocks = argument_from(arguments[2]);
+  const size_t count = leads.tensors.size();
+  for (size_t entry = 0; entry < count; ++entry) {
+    const int64_t size = leads.tensors[entry]->numel(), given = blocks.number(entry).toLong();
+    table.sizes.push_back(size);
+    table.blocks.push_back(blocks.form == Argument::Form::Numbers ? given : (size - 1) / given + 1);
+  }
+  std::deque<Argument> lists;
+  for (auto [k, columns] : {std::pair(3, &table.reads), std::pair(4, &table.writes)}) {
+    for (PyObject* list : items_of(arguments[k])) {
+      columns->emplace_back(lists.emplace_back(argument_from(list)).tensors);
+      TORCH_CHECK(columns->back().size() == count);
+    }
+  }
+  for (PyObject* column : items_of(arguments[5])) table.words.push_back(words_from(column));
+  c10::TensorImpl* const rows = tensor_in(arguments[0]);
+  TORCH_CHECK(count > 0 && rows && rows->is_cpu() && rows->dtype() == c10::kLong &&
+              static_cast<size_t>(rows->numel()) == (count + 1) * table.width());
+  const auto [total, stride] = table.fill(static_cast<Word*>(rows->mutable_data()));
+  return py::make_tuple(total, stride);
+}
+
+py::object stand_in(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 1);
+  cpu_stands_in = arguments[0] == Py_True;
+  return py::none();
+}
+
+}  // namespace foreach

@@ -1,0 +1,92 @@
+"""Dense entries laid end to end, so that one of PyTorch's ordinary ops can take them all."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..._core.private_torch import unflattened
+from .scalars import upload
+
+_GOLDEN, _FIRST, _SECOND = (
+    x - 2**64 for x in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+
+
+class Flat:
+    """Each entry is in the order of its memory, and starts on a multiple of `unit` elements."""
+
+    def __init__(self, leads: Sequence[Tensor], unit: int = 1) -> None:
+        self.leads, self.unit, self.device = leads, unit, leads[0].device
+        self.sizes = [x.numel() for x in leads]
+        self.starts = [0, *itertools.accumulate(size + -size % unit for size in self.sizes)]
+        self.length = self.starts.pop()
+        self.permuted = [at for at, x in enumerate(leads) if not x.is_contiguous()]
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views, with the entries' shapes and strides."""
+        if self.unit > 1:
+            pairs = zip(self.leads, self.sizes, strict=True)
+            spaced = [y for x, size in pairs for y in (x, _gap(-size % self.unit))]
+            return unflattened(flat, spaced)[::2]
+        views = unflattened(flat, self.leads)
+        for at in self.permuted:
+            views[at] = views[at].as_strided(self.leads[at].shape, self.leads[at].stride())
+        return views
+
+    def joined(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """A copy."""
+        flat = self.leads[0].new_empty(self.length, dtype=dtype)
+        torch._foreach_copy_(self.split(flat), list(tensors))
+        return flat
+
+    def spread(self, scalars: Tensor) -> Tensor:
+        """A scalar for each entry, as one for each element. One for them all stays as it is."""
+        return scalars.index_select(0, self._owners) if scalars.dim() else scalars
+
+    def without_gaps(self, flat: Tensor) -> Tensor:
+        """With zeros between the entries."""
+        return torch.where(self._is_live, flat, 0)
+
+    def noise(self, keys: Tensor) -> Tensor:
+        """Uniform in [0, 1), with the bits of `noise` in functions.py."""
+        seeds = _mixed(keys.clone())
+        seeds = (seeds ^ _shifted(seeds, 31)) - self._sent(self.starts) * _GOLDEN
+        bits = _mixed(self.spread(seeds).add_(self._positions + 1, alpha=_GOLDEN))
+        return _shifted(bits, 40).float().mul_(2**-24)  # the last step of the mix leaves these bits
+
+    def _sent(self, numbers: list[int]) -> Tensor:
+        return upload(numbers, torch.int64, self.device)
+
+    @functools.cached_property
+    def _positions(self) -> Tensor:
+        return torch.arange(self.length, device=self.device)
+
+    @functools.cached_property
+    def _owners(self) -> Tensor:
+        # On a GPU, repeat_interleave would give each entry, however large, to one warp.
+        ends = self._sent([*self.starts[1:], self.length])
+        return torch.bucketize(self._positions, ends, out_int32=True, right=True)
+
+    @functools.cached_property
+    def _is_live(self) -> Tensor:
+        ends = self._sent([a + b for a, b in zip(self.starts, self.sizes, strict=True)])
+        return self._positions < self.spread(ends)
+
+
+@functools.cache
+def _gap(size: int) -> Tensor:
+    return torch.empty(size, device="meta")
+
+
+def _shifted(bits: Tensor, count: int) -> Tensor:
+    """To the right, as if they had no sign."""
+    return (bits >> count).bitwise_and_(2 ** (64 - count) - 1)
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    """In place, all but the last step of SplitMix64's finaliser."""
+    bits.bitwise_xor_(_shifted(bits, 30)).mul_(_FIRST)
+    return bits.bitwise_xor_(_shifted(bits, 27)).mul_(_SECOND)
