@@ -1,5 +1,6 @@
 """`python -m torch_foreach`: what is installed, and how it compares with PyTorch here."""
 
+import argparse
 import platform
 import statistics
 import time
@@ -11,6 +12,7 @@ from torch import Tensor
 
 import torch_foreach as fe
 
+from ._build.command import build
 from ._core.native import native
 
 Call = Callable[[], object]
@@ -63,7 +65,7 @@ def _median_seconds(calls: Sequence[Call]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def main() -> None:
+def _report() -> None:
     for key, value in _versions().items():
         print(f"{key:<17}{value}")
     print("\nMedian time of a call on float32 tensors. PyTorch runs its foreach or fused version.")
@@ -73,6 +75,23 @@ def main() -> None:
             theirs, ours = _median_seconds(calls)
             times = f"{theirs * 1e6:>10,.0f} us{ours * 1e6:>12,.0f} us{theirs / ours:>9.1f}x"
             print(f"{name:<12}{f'{entries:,} x {size:,}':>14}{times}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m torch_foreach",
+        description="Says what is installed, and compares it with PyTorch on this machine.",
+    )
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=["build"],
+        help="instead, compile the module for the installed version of torch",
+    )
+    if parser.parse_args().command == "build":
+        print(f"Built {build()} for torch {torch.__version__}")
+    else:
+        _report()
 
 
 if __name__ == "__main__":

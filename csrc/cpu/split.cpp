@@ -1,4 +1,4 @@
-// The one place that starts threads.
+// Where the cuts fall, and how many threads they are for.
 #include "cpu/split.h"
 
 #include <ATen/Parallel.h>
@@ -7,9 +7,7 @@
 #include <atomic>
 #include <cmath>
 
-#if AT_PARALLEL_OPENMP && !defined(_OPENMP)
-#error "torch_foreach needs OpenMP: without it at::parallel_for silently runs on one core"
-#endif
+#include "cpu/threads.h"
 
 namespace foreach {
 
@@ -36,7 +34,7 @@ int Split::run(c10::function_ref<void(Position, Position)> work) const {
   }
   // Shares are static, so a core meets the same data in every call and may find it in its cache.
   std::atomic<int> threads = 0;
-  at::parallel_for(0, shares, 1, [&](int64_t first, int64_t last) {
+  parallel_for(shares, 1, [&](int64_t first, int64_t last) {
     ++threads;
     work(start(first, shares), start(last, shares));
   });

@@ -1,11 +1,11 @@
 // The rows that a sparse gradient touches, for optim/_sparse.py. Each function returns None for
 // tensors that are not plain and contiguous, which PyTorch's own ops then take.
 #include <ATen/Dispatch.h>
-#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
 #include <bit>
 
+#include "cpu/threads.h"
 #include "plan/host.h"
 #include "plan/tensors.h"
 #include "python/entry.h"
@@ -93,7 +93,7 @@ py::object move_rows(PyArguments arguments) {
   char* const to = static_cast<char*>(target.mutable_data_ptr());
   const char* const from = static_cast<const char*>(source.const_data_ptr());
   Host::instance->run(copies.numel(), [&] {
-    at::parallel_for(0, rows.size(), (1 << 16) / bytes + 1, [&](int64_t begin, int64_t end) {
+    parallel_for(rows.size(), (1 << 16) / bytes + 1, [&](int64_t begin, int64_t end) {
       constexpr int64_t kAhead = 12;
       for (int64_t i = begin; i < end; ++i) {
         if (i + kAhead < end)

@@ -117,7 +117,7 @@ def test_a_call_from_inside_a_parallel_region():
     def body(_):
         found.append(fe.total_sum(fe.mul([torch.ones(1_000_000)], 2)).item())
 
-    ctypes.CDLL(fe._C.__file__).GOMP_parallel(body, None, 2, 0)
+    ctypes.CDLL(native.__file__).GOMP_parallel(body, None, 2, 0)
     assert found == [2e6, 2e6]
 
 

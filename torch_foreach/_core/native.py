@@ -1,29 +1,57 @@
-"""Loads the extension module, once it is known to match the installed PyTorch."""
+"""Loads the extension module that suits the installed PyTorch, or says how to get one."""
 
+import importlib.util
+import shlex
 import sys
-from pathlib import Path
+from types import ModuleType
 
 import torch
 
-_REBUILD = (
-    "Build it for this PyTorch by running, in a checkout of torch_foreach:\n"
-    f"    {sys.executable} -m pip install --no-deps --force-reinstall ."
-)
+from .._build import files
 
 
-def check_build(stamp: Path, installed: str) -> None:
-    """PyTorch's C++ interface changes between versions, and a mismatch may crash at load."""
-    if not stamp.exists():
-        raise ImportError(f"torch_foreach is not built in {stamp.parent}. {_REBUILD}")
-    built_with = stamp.read_text().strip()
-    if built_with != installed:
+def _is_build_command() -> bool:
+    """`python -m` imports a package before it runs its __main__.py, with "-m" as argv[0]."""
+    return sys.argv == ["-m", "build"] and sys.orig_argv[-2].removeprefix("-m") == "torch_foreach"
+
+
+def _refusal(problem: str) -> ImportError:
+    return ImportError(
+        f"{problem}\nBuild one, with a C++ compiler, by running:\n"
+        f"    {shlex.quote(sys.executable)} -m torch_foreach build"
+    )
+
+
+def _load(version: str) -> ModuleType:
+    if files.is_too_old(version):
         raise ImportError(
-            f"torch_foreach was built for torch {built_with}, but {installed} is installed. "
-            + _REBUILD
+            f"torch_foreach needs torch {files.OLDEST_TORCH} or newer, but {version} is installed."
         )
+    if not files.SOURCES.exists():
+        raise ImportError(
+            f"torch_foreach is not built in {files.PACKAGE}. If it is installed elsewhere, run "
+            "Python outside this checkout. To build it in place, run there:\n"
+            f"    {shlex.quote(sys.executable)} -m pip install --editable ."
+        )
+    if _is_build_command():
+        from .._build.command import build
+
+        build()
+
+    # Another version's module might crash as it loads; see Note [Which torches share a module].
+    path = files.PACKAGE / files.module_name(version)
+    if not path.exists():
+        built = ", ".join(files.built_versions()) or "another Python"
+        raise _refusal(f"torch_foreach has no module for torch {version}, only for {built}.")
+    spec = importlib.util.spec_from_file_location("torch_foreach._C", path)
+    assert spec is not None
+    try:
+        return importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        raise _refusal(f"torch_foreach has no module that loads with torch {version}.") from error
 
 
-check_build(Path(__file__).parents[1] / "_built_with.txt", str(torch.__version__))
+sys.modules["torch_foreach._C"] = _load(str(torch.__version__))
 
 from .. import _C as native  # noqa: E402
 

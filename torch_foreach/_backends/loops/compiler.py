@@ -3,9 +3,8 @@
 import atexit
 import functools
 import hashlib
-import json
 import os
-import shlex
+import re
 import shutil
 import subprocess
 import tempfile
@@ -14,9 +13,11 @@ from pathlib import Path
 
 import torch
 
+from ..._build import libraries, toolchain
+from ..._build.files import SOURCES
 from .cache import SCRATCH
 
-HEADERS = Path(__file__).parents[2] / "_headers"  # which the build copies from csrc
+HEADER = "cpu/kernels/loop.h"
 SECONDS = 300
 
 # Runs its arguments, and kills its whole process group once its input closes. That happens when we
@@ -46,27 +47,29 @@ os.register_at_fork(after_in_child=functools.partial(_let_go, waits=False))
 
 
 def command(instruction_set: str) -> list[str]:
-    name, *options = shlex.split(os.environ.get("CXX") or "c++")
+    name, *options = toolchain.compiler()
     if not (path := shutil.which(name)):
         raise FileNotFoundError(f"there is no compiler named {name}")
-    flags = json.loads((HEADERS / "flags.json").read_text())[instruction_set]
-    sleef = Path(torch.__file__).parent / "include"
-    return [path, *options, *flags, f"-I{HEADERS}", f"-isystem{sleef}", "-shared", "-fPIC", "-pipe"]
+    flags = libraries.kernel_flags(instruction_set, SOURCES, Path(torch.__file__).parent)
+    return [path, *options, *flags, "-shared", "-pipe"]
 
 
 def key_of(source: str, command: list[str]) -> str:
     compiler = Path(command[0]).stat()
-    facts = source, command, compiler.st_size, compiler.st_mtime_ns
-    return hashlib.sha256(repr(facts).encode() + _headers()).hexdigest()
+    facts = source, command, compiler.st_size, compiler.st_mtime_ns, _digest(HEADER)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 @functools.cache
-def _headers() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(HEADERS.rglob("*.h")))
+def _digest(header: str) -> bytes:
+    """Of one of our headers, and of those of ours that it includes."""
+    text = (SOURCES / header).read_bytes()
+    included = re.findall(r'^#include "(.*)"', text.decode(), re.MULTILINE)
+    return hashlib.sha256(text + b"".join(map(_digest, included))).digest()
 
 
 def _unit(sources: list[str]) -> str:
-    lines = ['#include "cpu/kernels/loop.h"', "namespace foreach::kernels {"]
+    lines = [f'#include "{HEADER}"', "namespace foreach::kernels {"]
     lines += [f"static const Kernel k{n}[] = {{\n{source}}};" for n, source in enumerate(sources)]
     lines.append('extern "C" [[gnu::visibility("default")]] const CompiledLoop foreach_loops[] = {')
     lines += [f'{{R"({source})", k{n}}},' for n, source in enumerate(sources)]

@@ -19,21 +19,9 @@ _HAS_CXX20 = """
 #include <span>
 bool probe(std::span<int> xs) { return std::ranges::none_of(xs, [](int x) { return x; }); }
 """
-# A compiler may accept the flag and still ignore the pragmas, which would leave one thread.
-_HAS_OPENMP = """
-#ifndef _OPENMP
-#error "OpenMP pragmas are ignored"
-#endif
-#include <omp.h>
-int probe() { return omp_get_max_threads(); }
-"""
 _GET_COMPILER = (
     "Install GCC 12 or newer (`apt install g++`, `dnf install gcc-c++`) or, on macOS, Xcode's "
     "tools (`xcode-select --install`). The variable CXX chooses another compiler."
-)
-_GET_OPENMP = (
-    "GCC comes with it. For Clang, run `apt install libomp-dev` or, on macOS, "
-    "`brew install libomp`."
 )
 _GET_HEADERS = "Install them with `apt install python3-dev` or `dnf install python3-devel`."
 
@@ -42,12 +30,8 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-def openmp_flags() -> list[str]:
-    if sys.platform != "darwin":
-        return ["-fopenmp"]
-    # Apple's Clang has no -fopenmp of its own, and Homebrew keeps omp.h off the search path.
-    homes = [Path(prefix, "opt/libomp/include") for prefix in ("/opt/homebrew", "/usr/local")]
-    return ["-Xpreprocessor", "-fopenmp", *(f"-isystem{home}" for home in homes if home.is_dir())]
+def users_flags(variable: str) -> list[str]:
+    return shlex.split(os.environ.get(variable, ""))
 
 
 def _try(source: str, flags: list[str]) -> subprocess.CompletedProcess[str]:
@@ -82,7 +66,6 @@ def check() -> None:
             + _GET_COMPILER
         )
     _require("C++20", _GET_COMPILER, _HAS_CXX20, [])
-    _require("OpenMP", _GET_OPENMP, _HAS_OPENMP, openmp_flags())
     headers = f"-I{sysconfig.get_path('include')}"
     _require("Python's headers", _GET_HEADERS, "#include <Python.h>\n", [headers])
 
