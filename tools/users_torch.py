@@ -4,6 +4,7 @@ pip drops PYTHONPATH, and it or uv may run the build in a virtual environment of
 of the user's is left here then, but the installer is our parent process, and still has it all.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -26,6 +27,17 @@ def _output(command: list[str], **options: Any) -> str:
     return done.stdout.splitlines()[-1]
 
 
+def _choice_of_python(words: list[str]) -> list[str]:
+    """What uv was told about the environment, in the words of `uv python find`."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--python", "-p")
+    parser.add_argument("--project")
+    parser.add_argument("--system", action="store_true")
+    told = parser.parse_known_args(words)[0]
+    options = ["--system"] * told.system + [f"--project={told.project}"] * bool(told.project)
+    return [*options, "--", told.python] if told.python else options
+
+
 def _ask_the_installers_python() -> str:
     process = Path("/proc", str(os.getppid()))
     words, settings = (
@@ -35,7 +47,7 @@ def _ask_the_installers_python() -> str:
     as_it_began = {"env": environment, "cwd": process / "cwd"}
     program = words[0]
     if Path(program).name == "uv":
-        program = _output([program, "python", "find"], **as_it_began)
+        program = _output([program, "python", "find", *_choice_of_python(words)], **as_it_began)
     if not Path(program).name.startswith("python"):
         raise ProcessLookupError(f"{program} is no installer that we know")
     return _output([program, "-c", _QUESTION], **as_it_began)

@@ -21,9 +21,14 @@ def is_too_old(version: str) -> bool:
 # patch releases of a minor version, and their CPU and CUDA builds, differ in none that it includes,
 # and scripts/matrix runs one module on them all. Of a nightly, a build from source or one for
 # another accelerator we know nothing, so each has a module of its own.
-def module_name(version: str) -> str:
+def minor_of(version: str) -> str | None:
+    """The name under which a release shares its module, or None if this is no such release."""
     release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+cpu|\+cu\d+)?", version)
-    return _PREFIX + (release[1] if release else re.sub(r"[^\w.+]", "_", version)) + _SUFFIX
+    return release[1] if release else None
+
+
+def module_name(version: str) -> str:
+    return _PREFIX + (minor_of(version) or re.sub(r"[^\w.+]", "_", version)) + _SUFFIX
 
 
 def built_versions() -> list[str]:
