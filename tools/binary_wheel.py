@@ -81,12 +81,13 @@ def build(python: str, minors: list[str], destination: Path) -> Path:
         sys.exit(f"No supported torch is published for Python {version}. Name one to try it.")
     print(f"Building for Python {version} and torch {', '.join(minors)}", file=sys.stderr)
     environment, further = _fetch(python, version, minors)
-    for stale in ROOT.glob("build/lib.*"):  # or a file deleted from the checkout would be shipped
+    # A file deleted from the checkout would live on there, and be shipped.
+    for stale in ROOT.glob(f"build/lib.*-{version.replace('.', '')}"):
         shutil.rmtree(stale)
     with tempfile.TemporaryDirectory() as scratch:
         _run(
             *("uv", "build", "--wheel", "--no-build-isolation", "--python", environment),
-            *("--out-dir", scratch, ROOT),
+            *("--config-setting", "quiet=true", "--out-dir", scratch, ROOT),
             TORCH_FOREACH_FURTHER_TORCHES=os.pathsep.join(map(str, further)),
         )
         (plain,) = Path(scratch).glob("*.whl")
