@@ -43,7 +43,7 @@ def _compile(library: Library, unit: str, result: Path) -> None:
     command += [word for other in others for word in ("-include", other)]
     command += ["-MMD", "-c", last, "-o", str(result)]
     if not _is_current(result, shlex.join(command)):
-        print(f"Compiling {unit} for {library.name}", file=sys.stderr)
+        sys.stderr.write(f"Compiling {unit} for {library.name}\n")  # in one piece, among threads
         result.parent.mkdir(parents=True, exist_ok=True)
         record = result.with_suffix(".command")
         record.unlink(missing_ok=True)
