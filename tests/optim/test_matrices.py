@@ -19,6 +19,17 @@ def moved(make, starts, grads):
     return [param - x for param, x in zip(params, starts, strict=True)]
 
 
+def test_muon_without_the_clamp_steps_wide_matrices_less():
+    shapes = [(8, 32), (32, 8)]
+    starts, grads = samples(shapes), [samples(shapes)]
+    options = {"lr": 0.5, "weight_decay": 0}
+    wide, tall = moved(lambda p: fe.optim.Muon(p, **options), starts, grads)
+    found = moved(
+        lambda p: fe.optim.Muon(p, adjust_lr_fn="spectral_unclamped", **options), starts, grads
+    )
+    assert_close(found, [wide / 2, tall], rtol=0, atol=1e-6)
+
+
 @each("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}])
 def test_muon_steps_a_whole_model(options):
     shapes = [(8, 70), (70, 8), (8, 70), (64, 48), (6, 4, 3, 3), (9,), (30, 5)]

@@ -101,6 +101,8 @@ def muon(
     rows, columns = param.shape[0], param.numel() / param.shape[0]
     if adjust_lr_fn == "match_rms_adamw":
         gain = 0.2 * columns.clamp(min=rows) ** 0.5
+    elif adjust_lr_fn == "spectral_unclamped":
+        gain = (rows / columns) ** 0.5
     else:
         gain = (rows / columns).clamp(min=1) ** 0.5
     decayed(param, grad, lr, weight_decay, decoupled=True)
@@ -169,7 +171,7 @@ class Muon(BuiltIn):
     def _check_group(self, label: str, group: Group) -> None:
         super()._check_group(label, group)
         own = _ADAMW | self.defaults | group
-        if own["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
+        if own["adjust_lr_fn"] not in (None, "original", "match_rms_adamw", "spectral_unclamped"):
             raise ValueError(
                 f"{label} Adjust learning rate function {own['adjust_lr_fn']} is not supported"
             )

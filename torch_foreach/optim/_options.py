@@ -101,4 +101,13 @@ def checked(arguments: dict[str, Any]) -> dict[str, Any]:
     if defaults.get("nesterov") and "dampening" in defaults:
         holds = defaults["momentum"] > 0 and defaults["dampening"] == 0
         require(holds, "Nesterov momentum requires a momentum and zero dampening")
+    # Older versions of PyTorch take these values, and so do we beside them.
+    if "lambd" in defaults and torch.__version__ >= "2.15":
+        require(defaults["lambd"] >= 0, f"Invalid lambd value: {defaults['lambd']}")
+    if torch.__version__ >= "2.16":
+        for key in defaults.keys() & ({"alpha"} if "centered" in defaults else {"dampening"}):
+            require(0 <= defaults[key] <= 1, f"Invalid {key} value: {defaults[key]}")
+        if "step_sizes" in defaults:
+            least, most = defaults["step_sizes"]
+            require(0 <= least <= most, f"Invalid step size values: {least}, {most}")
     return defaults
