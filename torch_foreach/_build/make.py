@@ -39,7 +39,8 @@ def _is_current(result: Path, command: str) -> bool:
 
 def _compile(library: Library, unit: str, result: Path) -> None:
     *others, last = map(str, library.units[unit])
-    command = [*toolchain.compiler(), *toolchain.users_flags("CXXFLAGS"), *library.compile_flags]
+    flags = toolchain.users_flags("CPPFLAGS", "CFLAGS", "CXXFLAGS")
+    command = [*toolchain.compiler(), *flags, *library.compile_flags]
     command += [word for other in others for word in ("-include", other)]
     command += ["-MMD", "-c", last, "-o", str(result)]
     if not _is_current(result, shlex.join(command)):

@@ -30,8 +30,8 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-def users_flags(variable: str) -> list[str]:
-    return shlex.split(os.environ.get(variable, ""))
+def users_flags(*variables: str) -> list[str]:
+    return [flag for name in variables for flag in shlex.split(os.environ.get(name, ""))]
 
 
 def _try(source: str, flags: list[str]) -> subprocess.CompletedProcess[str]:
