@@ -112,6 +112,8 @@ def test_defaults_attributes_and_methods(wrap):
         return x * labelled.by
 
     plain = [positional, keyword, labelled, Scale().apply, lambda x: x * Scale.by]
+    if wrap is compiled and torch.__version__ < "2.13":
+        plain.pop()  # that Dynamo misses a change to the class in a plain function too
     for function in plain:
         fused = wrap(fe.fuse(function))
         for by in (2.0, 3.0):
