@@ -60,7 +60,7 @@ class Environment:
 
     def modules(self) -> list[str]:
         """The versions of torch that the installed copy has a module for."""
-        found = self.folder.glob(".venv/lib/*/site-packages/torch_foreach/_C.*")
+        found = self.folder.glob(".venv/lib/*/site-packages/torch_foreach/_C.torch*")
         return sorted(re.findall(r"\d+\.\d+", path.name)[0] for path in found)
 
     def check_the_readme(self, **variables: str) -> None:
