@@ -23,11 +23,12 @@ torch-foreach = [{{ requirement = "torch", match-runtime = true }}]
 
 
 @pytest.fixture
-def checkout(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
+def checkout(tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch) -> Path:
     """A copy of the last commit, which builds the fewest kernels."""
     monkeypatch.setenv("TORCH_FOREACH_ISAS", "baseline")
-    run("git", "clone", "--quiet", ROOT, "checkout", cwd=tmp_path)
-    return tmp_path / "checkout"
+    folder = tmp_path_factory.mktemp("checkout")  # inside a project, uv would install it editable
+    run("git", "clone", "--quiet", ROOT, ".", cwd=folder)
+    return folder
 
 
 @pytest.fixture(params=["wheel", "path", "git"])
