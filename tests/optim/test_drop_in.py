@@ -130,7 +130,6 @@ def test_resuming_equals_never_stopping(name, dtype, options):
 def test_a_step_that_grad_scaler_skips_leaves_no_trace():
     param, scaler = torch.ones(70, requires_grad=True), torch.amp.GradScaler("cpu")
     optimizer = fe.optim.SGD([param], lr=0.25, momentum=0.9, dampening=0.5, max_grad_norm=100.0)
-    assert not getattr(optimizer, "_step_supports_amp_scaling", False)
     for factor in (float("inf"), 2.0):
         optimizer.zero_grad()
         scaler.scale((param * factor).sum()).backward()

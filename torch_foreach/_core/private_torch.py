@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
@@ -131,15 +131,34 @@ def is_profiled() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+def is_step_observed(optimizer: torch.optim.Optimizer, by_profiler: bool = True) -> bool:
     """Whether `Optimizer`'s wrapper around `step` has anything to do: hooks, or a profiler."""
     return bool(
         len(optimizer._optimizer_step_pre_hooks)  # Dynamo guards on a length, but not on a truth
         or len(optimizer._optimizer_step_post_hooks)
         or len(_global_optimizer_pre_hooks)
         or len(_global_optimizer_post_hooks)
-        or torch.autograd.profiler._is_profiler_enabled
+        or (by_profiler and torch.autograd.profiler._is_profiler_enabled)
     )
+
+
+def is_wrapped_by_scheduler(step: Any) -> bool:
+    """Whether this is a scheduler's wrapper, straight around a class's method."""
+    inner = getattr(step, "__wrapped__", None)
+    return hasattr(step, "_wrapped_by_lr_sched") and not hasattr(inner, "_wrapped_by_lr_sched")
+
+
+SCALER_METHODS = ("unscale_", "_maybe_opt_step")  # which its fused protocol does not call
+
+
+def fused_kernel(name: str) -> Callable[..., None]:
+    return getattr(torch, f"_fused_{name}_")
+
+
+def mark_static(tensors: Iterable[Tensor]) -> None:
+    """`torch._dynamo.mark_static_address`, without the import."""
+    for x in tensors:
+        x._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
 
 
 def unflattened(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:

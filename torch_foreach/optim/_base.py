@@ -1,6 +1,7 @@
 """`FusedOptimizer`: everything about an optimiser except its rule."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -19,7 +20,7 @@ from .._core.private_torch import (
     never_compiled,
 )
 from .._ops.api import FUNCTIONS
-from . import _checkpoint, _step, _storage
+from . import _capture, _checkpoint, _scaler, _step, _storage
 from ._backward import Backward, stepping_in_backward
 from ._collect import has_totals
 from ._ema import EMA
@@ -63,6 +64,7 @@ class FusedOptimizer(Optimizer):
       "8bit" it is kept in scaled blocks, but for small tensors and the keys in `wide_state`.
     - `master_bits=24` or `32` has a 16-bit parameter keep the bits that it would lose, in its
       state. State then defaults to float32.
+    - `capturable=True` keeps counts on the parameters' GPU, so that a CUDA graph can hold a step.
 
     A group may set its own `rounding`, `seed`, `state_dtype` and `master_bits`.
     """
@@ -121,6 +123,7 @@ class FusedOptimizer(Optimizer):
         state_dtype: torch.dtype | Literal["8bit"] | None = None,
         master_bits: int | None = None,
         grad_norm_group: "torch.distributed.ProcessGroup | None" = None,
+        capturable: bool = False,
     ) -> None:
         label = f"foreach.{type(self).__name__}:"
         if not hasattr(self, "_rules"):
@@ -136,7 +139,8 @@ class FusedOptimizer(Optimizer):
         # In a list, because the Dynamo of torch 2.11 cannot set an optimiser's attribute.
         self._grad_norm: list[Tensor | None] = [None]
         self._start_reading()
-        super().__init__(params, defaults)
+        # It joins the groups only if it is on, as checkpoints that lack it must still load.
+        super().__init__(params, defaults | {"capturable": True} if capturable else defaults)
         self.ema = ema
         if master_bits is not None:
             everything = [param for group in self.param_groups for param in group["params"]]
@@ -285,8 +289,10 @@ class FusedOptimizer(Optimizer):
                 return closure.run(self._start_parts())
             with torch.enable_grad():
                 loss = closure()
+        if getattr(self, "found_inf", None) is not None and self._has_usual_step():
+            _step.scaled_step(self)
         # The usual step is one native call.
-        if (
+        elif (
             is_dynamo_compiling()
             or not (self._ema is self.max_grad_norm is self.grad_norm_group is None)
             or self.skip_nonfinite
@@ -308,6 +314,16 @@ class FusedOptimizer(Optimizer):
         if is_step_observed(self) and type(self).step is FusedOptimizer.step:
             return _observed_step(self, *args, **kwargs)
         return self._take_step(*args, **kwargs)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        if "_step_supports_amp_scaling" in vars(self):
+            return vars(self)["_step_supports_amp_scaling"]
+        return not is_dynamo_compiling() and _scaler.is_spoken(self, sys._getframe(1))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        vars(self)["_step_supports_amp_scaling"] = value
 
     def step_in_backward(self) -> AbstractContextManager[None]:
         """The backward pass inside it is also one `step()`, and leaves every `.grad` None.
@@ -389,6 +405,7 @@ class FusedOptimizer(Optimizer):
             _storage.check_group(self, f"foreach.{type(self).__name__}: in the pickle,", group, ())
         if "ema" in state:
             self.ema = state["ema"]
+        _capture.settle(self)
 
 
 _observed_step = Optimizer.profile_hook_step(FusedOptimizer._take_step)

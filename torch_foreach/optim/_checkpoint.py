@@ -20,6 +20,8 @@ def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_float
     state = state_dict["state"]
     for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
         saved.update({key: plain(value) for key, value in saved.items()})
+        if "rounding_step" in saved:
+            saved["rounding_step"] = int(saved["rounding_step"])  # from the device, if it is there
         for key in filter(optimizer._is_common, OPTIMIZER_KEYWORDS):
             if not isinstance(saved.get(key), (int, float, type(None))):
                 del saved[key]
@@ -114,6 +116,7 @@ def _group(optimizer: "FusedOptimizer", label: str, group: Group, saved: Group) 
     """Another optimiser's group may lack some of our options, which then stay as they are."""
     kept = {key: group[key] for key in GROUP_KEYWORDS if key in group}
     saved = optimizer.defaults | kept | {key: plain(value) for key, value in saved.items()}
+    saved |= {"capturable": True} if optimizer.defaults.get("capturable") else {}
     check_keywords(label, {key: saved[key] for key in saved if optimizer._is_common(key)})
     optimizer._check_group(label, saved)
     # State is converted to the format that this optimiser was given, if it was given one.

@@ -16,6 +16,7 @@ from .._core.native import native
 from .._core.private_torch import never_compiled
 from .._ops.api import FUNCTIONS
 from .._tracing.fuse import kernel
+from ._gate import SKIP, gated
 from ._model import Model, plain_name, unwrapped
 
 _FORMAT_VERSION = 1
@@ -28,9 +29,19 @@ def moved_towards(average: Any, value: Any, decay: Any) -> Any:
     return torch.where(moved.isfinite(), moved, value)
 
 
-@kernel
-def _lerp_(average: Any, value: Any, *, decay: Any) -> None:
+def _lerp_(average: Any, value: Any, *, decay: Any, **_: Any) -> None:
     average.copy_(moved_towards(average, value, decay))
+
+
+def _copy_(copy: Any, original: Any, **_: Any) -> None:
+    copy.copy_(original)
+
+
+_LERP, _COPY = kernel(_lerp_, gated), kernel(_copy_, gated)
+
+
+def lerp_averages_(averages: Any, values: Any, decay: Any, skip: Tensor | None) -> None:
+    _LERP(averages, values, decay=decay, **({} if skip is None else {SKIP: skip}))
 
 
 @dataclass
@@ -50,11 +61,13 @@ class Work(NamedTuple):
     copies: list[Tensor]
     originals: list[Tensor]
 
-    def run(self, decay: float) -> None:
+    def run(self, decay: float, skip: Tensor | None = None) -> None:
         if self.averages:
-            _lerp_(self.averages, self.values, decay=decay)
-        if self.copies:
+            lerp_averages_(self.averages, self.values, decay, skip)
+        if self.copies and skip is None:
             FUNCTIONS["copy_"](self.copies, self.originals)
+        elif self.copies:
+            _COPY(self.copies, self.originals, **{SKIP: skip})
 
     def without(self, ids: set[int]) -> "Work":
         def kept(tensors: list[Tensor], sources: list[Tensor]) -> list[Tensor]:

@@ -73,7 +73,8 @@ def checked(arguments: dict[str, Any]) -> dict[str, Any]:
     # torch.distributed.checkpoint wants every key of ours to be in a checkpoint of PyTorch's.
     if theirs := getattr(torch.optim, arguments["__class__"].__name__, None):
         for key in {"fused", "capturable"} - set(inspect.signature(theirs).parameters):
-            defaults.pop(key, None)
+            if key == "fused" or not defaults.get(key):
+                defaults.pop(key, None)
 
     def require(holds: Any, complaint: str) -> None:
         if not holds:

@@ -1,5 +1,6 @@
 """One step of a `FusedOptimizer`, all at once or a few parameters at a time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,12 +8,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._backends import cuda
 from .._backends.staged import run_together
 from .._core.native import native
 from .._core.private_torch import never_compiled, set_grad_enabled, version_of
 from .._ops.api import FUNCTIONS
+from . import _capture, _scaler
 from ._collect import WHOLE, Job, Pending, as_real, jobs_of, part_of, renumbered, seed_for
 from ._ema import Work
+from ._gate import SCALE, SKIP
 from ._options import Group
 from ._ranks import norm_over
 from ._sparse import merged
@@ -25,10 +29,23 @@ def step(optimizer: "FusedOptimizer") -> None:
     _undoably(optimizer, _update)
 
 
+@never_compiled
+def scaled_step(optimizer: "FusedOptimizer") -> None:
+    """The step that a GradScaler has set `found_inf` for."""
+    overflowed = torch.as_tensor(vars(optimizer)["found_inf"]).reshape(()) != 0
+    try:
+        _undoably(optimizer, functools.partial(_update, overflowed=overflowed))
+    except BaseException:
+        # The scaler would leave them, and a later step take them for its own.
+        del vars(optimizer)["found_inf"]
+        vars(optimizer).pop("grad_scale", None)
+        raise
+
+
 def _undoably(optimizer: "FusedOptimizer", update: Callable[[Any, Pending], bool]) -> None:
     was_enabled = torch.is_grad_enabled()
     pending = Pending([], [])
-    stepped = False
+    stepped, is_first = False, not is_dynamo_compiling() and not optimizer._readings
     try:
         set_grad_enabled(bool(optimizer.defaults.get("differentiable")))
         stepped = update(optimizer, pending)
@@ -41,32 +58,66 @@ def _undoably(optimizer: "FusedOptimizer", update: Callable[[Any, Pending], bool
                 del optimizer.state[param][key]
                 if not optimizer.state[param]:
                     del optimizer.state[param]
+    if not is_dynamo_compiling() and (is_first or pending.added):
+        _capture.settle(optimizer)
 
 
-def _update(optimizer: "FusedOptimizer", pending: Pending) -> bool:
-    ema, groups = optimizer._ema, optimizer.param_groups
+def _update(optimizer: "FusedOptimizer", pending: Pending, overflowed: Tensor | None = None) -> bool:
+    ema, groups, compiling = optimizer._ema, optimizer.param_groups, is_dynamo_compiling()
+    scale = None if overflowed is None else _scaler.scale_for_the_pass(optimizer)
     jobs = jobs_of(optimizer, groups, pending)
+    if not compiling and cuda.is_capturing():
+        _capture.check(optimizer, jobs, pending)
     draws = optimizer.rounding == "stochastic"
     for _, (_, options) in jobs:
         draws = draws or "rounding.key" in options
-    is_trial = (ema is not None or draws) and not is_dynamo_compiling() and is_a_trial(groups)
+    is_trial = (ema is not None or draws) and not compiling and is_a_trial(groups)
     if ema is not None and not is_trial:
         jobs, rest = _with_averages(jobs, ema._share(optimizer), ema._decay)
     norm = None
     if needs_norm(optimizer):
-        norm = norm_of(optimizer, jobs[0][1][0][1] if len(jobs) == 1 else gradients(groups))
-        if optimizer.skip_nonfinite and not norm.isfinite():
-            optimizer._grad_norm[0] = norm
+        grads = jobs[0][1][0][1] if len(jobs) == 1 else gradients(groups)
+        norm = norm_of(optimizer, grads, scale=scale)
+
+    skip = _must_skip(optimizer, norm, overflowed)
+    can_gate = skip is not None and skip.is_cuda and not pending.rows and _capture.is_on_device(jobs)
+    # The device can skip a step by itself if that leaves the host nothing to undo.
+    is_gated = can_gate and not pending.added and _capture.is_settled(optimizer, jobs)
+    if skip is not None and not is_gated:
+        if skip:
+            if scale is not None:
+                _scaler.unscale(optimizer, scale)
+            if overflowed is None or not overflowed:
+                optimizer._grad_norm[0] = norm
             return False
+        skip = overflowed = None
+
+    for _, (_, options) in jobs:
+        options.update({key: x for key, x in ((SKIP, skip), (SCALE, scale)) if x is not None})
     _run(optimizer, jobs, norm, pending)
     if norm is not None:
-        optimizer._grad_norm[0] = norm
+        optimizer._grad_norm[0] = _shown(norm, optimizer._grad_norm[0], overflowed)
     if ema is not None and not is_trial:
         set_grad_enabled(False)
-        rest.run(ema._decay)
+        rest.run(ema._decay, skip)
     if draws:
-        _advance_rounding(optimizer, is_trial)
+        _advance_rounding(optimizer, is_trial, skip)
+    if can_gate and not is_gated and not compiling:
+        _capture.settle(optimizer, everywhere=True)
     return True
+
+
+def _must_skip(optimizer: "FusedOptimizer", norm: Any, overflowed: Tensor | None) -> Tensor | None:
+    if not optimizer.skip_nonfinite:
+        return overflowed
+    return ~norm.isfinite() if overflowed is None else ~norm.isfinite() | overflowed.to(norm.device)
+
+
+def _shown(norm: Tensor, before: Tensor | None, overflowed: Tensor | None) -> Tensor:
+    """An overflow leaves `grad_norm` as it was. But a replay would read that after it was freed."""
+    if overflowed is None or before is None or cuda.is_capturing():
+        return norm
+    return torch.where(overflowed.to(norm.device), before, norm)
 
 
 class Parts:
@@ -161,7 +212,8 @@ def _run(
         rows.put_back()
     for key, own in copies.items():
         for group in optimizer.param_groups if own else ():
-            group[key] = own[0].clone()
+            # A CUDA graph reads the tensor that was there when it captured.
+            group[key] = group[key].copy_(own[0]) if group[key].is_cuda else own[0].clone()
 
 
 @never_compiled
@@ -183,9 +235,12 @@ def needs_norm(optimizer: "FusedOptimizer") -> bool:
     return clips or optimizer.skip_nonfinite or optimizer.grad_norm_group is not None
 
 
-def norm_of(optimizer: "FusedOptimizer", grads: Sequence[Tensor], like: Any = None) -> Tensor:
+def norm_of(
+    optimizer: "FusedOptimizer", grads: Sequence[Tensor], like: Any = None, scale: Any = None
+) -> Tensor:
     """`like` has the groups whose device the ranks talk on."""
-    norm = FUNCTIONS["total_norm"](grads)
+    is_scaled = scale is not None and len(grads) > 0
+    norm = _scaler.unscaled_norm(grads, scale) if is_scaled else FUNCTIONS["total_norm"](grads)
     if optimizer.grad_norm_group is None:
         return norm
     params = [p for group in (like or optimizer).param_groups for p in group["params"][:1]]
@@ -202,7 +257,7 @@ def is_a_trial(groups: list[Group]) -> bool:
     return bool(grads) and not FUNCTIONS["total_norm"](grads)
 
 
-def _advance_rounding(optimizer: "FusedOptimizer", is_trial: bool) -> None:
+def _advance_rounding(optimizer: "FusedOptimizer", is_trial: bool, skip: Any = None) -> None:
     """In the groups, the seed and the count travel through any optimiser's state dict."""
     # A trial makes the template that a checkpoint is loaded into, and PyTorch's have no such keys.
     if is_trial:
@@ -213,4 +268,6 @@ def _advance_rounding(optimizer: "FusedOptimizer", is_trial: bool) -> None:
         if optimizer._keyword(group, "rounding") == "stochastic":
             if "rounding_seed" not in group:
                 group["rounding_seed"] = seed_for(optimizer, group)
-            group["rounding_step"] = group.get("rounding_step", 0) + (not is_trial)
+            count = group.get("rounding_step", 0)
+            count += (not is_trial) if skip is None or is_trial else ~skip  # in place, if a tensor
+            group["rounding_step"] = count

@@ -13,8 +13,10 @@ from .._core.graph import Graph
 from .._ops.clip import clip_factor
 from .._tracing.fuse import Fused, kernel
 from .._tracing.symbol import FuseError
+from . import _pytorch_kernels
 from ._ema import moved_towards
 from ._formats import COUNT, LOW, PACKED_KEYS, formatted
+from ._gate import gated, unscaling
 from ._rounding import stochastic
 
 
@@ -61,10 +63,6 @@ def _check_saved(name: str, rule: Any, tensors: dict[str, Any], scalars: dict[st
         warnings.warn(complaint, stacklevel=1)
 
 
-def _finish(graph: Graph, variant: dict[str, Any]) -> Graph:
-    return formatted(stochastic(graph), variant)
-
-
 def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
     parameters = list(inspect.signature(rule).parameters.values())
     positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
@@ -97,6 +95,12 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
         if average is not None:
             average.overwrite(moved_towards(average, param, own["ema.decay"]))
 
+    def finish(graph: Graph, variant: dict[str, Any]) -> Graph:
+        graph = unscaling(gated(formatted(stochastic(graph), variant)))
+        if is_built_in(rule):
+            _pytorch_kernels.offer(rule, graph, variant)
+        return graph
+
     update.__name__ = name
     # With names for the state lists, errors can use them.
     own = list(inspect.signature(update).parameters.values())
@@ -106,7 +110,7 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
     update.__signature__ = inspect.Signature([*named, own[-1].replace(name="_")])  # type: ignore[attr-defined]
     betas = tuple((key, int(key[4:]) - 1) for key in keywords if re.fullmatch("beta[1-9]", key))
     return Rule(
-        kernel(update, _finish, None if is_built_in(rule) else rule),
+        kernel(update, finish, None if is_built_in(rule) else rule),
         tuple(positional[2:]),
         keywords,
         (*scalars, *positional[2:]),

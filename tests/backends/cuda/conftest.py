@@ -71,6 +71,7 @@ def stand_in_for_a_gpu(patch):
         return None if result is None else result.as_subclass(StandIn)
 
     patch.setattr(backend, "gather", gather_on_device)
+    patch.setattr(backend, "beside", lambda x, _: x if x.is_cuda else x.clone().as_subclass(StandIn))
     backend.PLAIN_TYPES.add(StandIn)
 
 
@@ -145,12 +146,14 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def routes(device, monkeypatch):
-    """What runs, in order: "kernel" or "chain" for each pass, and "loop" for each entry left over.
+    """What runs, in order: "kernel" or "chain" for each pass, "fused" for a kernel of PyTorch's
+    for a whole step, and "loop" for each entry left over.
 
     A lone op that is one of PyTorch's list ops leaves nothing here.
     """
     from torch_foreach._backends import eager
     from torch_foreach._backends.cuda import chain
+    from torch_foreach.optim import _pytorch_kernels
 
     seen = []
 
@@ -165,11 +168,13 @@ def routes(device, monkeypatch):
         monkeypatch.setattr(module, name, watched)
 
     watch(chain, "run", "chain")
+    watch(_pytorch_kernels, "fused_kernel", "fused")
     watch(eager, "loop", "loop", lambda call: len(call.entries))
     if device.generates:
         from torch_foreach._backends.cuda import launch
 
         watch(launch, "run", "kernel")
+        watch(launch, "run_groups", "kernel")
     return seen
 
 

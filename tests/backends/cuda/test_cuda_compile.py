@@ -1,4 +1,4 @@
-"""Compiles the generated kernels for an H100, which takes no GPU, and reads the PTX."""
+"""Compiles the generated kernels for an H100 and an MI300, which takes no GPU, and reads the PTX."""
 
 import re
 
@@ -16,23 +16,27 @@ from torch_foreach._core.table import BOOLS, FLOATS, INTEGERS, OPS
 triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.compiler import ASTSource  # noqa: E402
+from triton.compiler import ASTSource, make_backend  # noqa: E402
 
 from torch_foreach._backends.cuda import launch, source  # noqa: E402
 
-SIGNATURE = {"owners": "*i32", "table": "*i64", "scalars": "*i64", "partials": "*fp64"}
+SIGNATURE = {"table": "*i64", "stride": "i32", "partials": "*fp64"}
 
 
 def ptx_of(written, warps=None):
-    kernel = ASTSource(launch.load(written.text), SIGNATURE)
-    options = {"num_warps": warps or written.warps, **launch.OPTIONS}
+    """It must compile for AMD too, with only the options that a launch there would accept."""
+    kernel, warps = ASTSource(launch.load(written.text), SIGNATURE), warps or written.warps
+    amd, options = GPUTarget("hip", "gfx942", 64), launch.options(is_amd=True)
+    assert options.keys() <= vars(make_backend(amd).parse_options({})).keys()
+    assert triton.compile(kernel, amd, {"num_warps": min(warps, 16), **options}).asm["hsaco"]
+    options = {"num_warps": warps, **launch.options(is_amd=False)}
     compiled = triton.compile(kernel, GPUTarget("cuda", 90, 32), options)
     assert compiled.asm["cubin"]
     return compiled.asm["ptx"]
 
 
-def source_of(name, dtypes, parameter=1, folds=()):
-    """One kernel that applies the op to lists of each dtype."""
+def pass_of(name, dtypes, parameter):
+    """One pass that applies the op to lists of each dtype."""
     op, builder, lists, results = OPS[name], Builder(name), [], []
     for dtype in dtypes:
         inputs = []
@@ -44,7 +48,11 @@ def source_of(name, dtypes, parameter=1, folds=()):
         parameters = [builder.number(parameter)] * (op.inputs - op.operands)
         results.append(builder.add(name, *inputs, *parameters))
     (sweep,) = Call.of(builder.finish(results).text, lists).program().passes
-    return source.write(sweep, folds * len(dtypes))
+    return sweep
+
+
+def source_of(name, dtypes, parameter=1, folds=()):
+    return source.write(pass_of(name, dtypes, parameter), folds * len(dtypes))
 
 
 @each("name", ELEMENTWISE)
@@ -62,8 +70,15 @@ def test_every_op_compiles(name):
 @each("key", REDUCTIONS)
 def test_every_reduction_compiles(key):
     name, parameter = key
-    ptx = ptx_of(source_of(name, [torch.bfloat16], parameter or 0, (REDUCTIONS[key],)))
+    ptx = ptx_of(source_of(name, [torch.bfloat16], parameter or 0, (key,)))
     assert "atom." not in ptx  # atomics would make the order of a sum vary
+
+
+@each("key", REDUCTIONS)
+def test_every_reduction_over_dimensions_compiles(key):
+    name, parameter = key
+    sweep = pass_of(name, [torch.bfloat16], parameter or 0)
+    assert "atom." not in ptx_of(source.write_groups(sweep, key, torch.bfloat16))
 
 
 def wide_accesses(ptx):
@@ -101,7 +116,7 @@ def test_every_optimiser_compiles(name, device, monkeypatch):
     optimizer.step()
     assert len(passes) >= 2
     for sweep in passes:
-        written = source.write(sweep, (REDUCTIONS["norm", 2],) * len(sweep.reductions))
+        written = source.write(sweep, (("norm", 2),) * len(sweep.reductions))
         assert wide_accesses(ptx_of(written)) == [len(written.reads), len(sweep.sinks)]
 
 

@@ -1,6 +1,7 @@
 """Fused programs on both paths: passes, layouts, shared memory, and the host's share."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -266,7 +267,7 @@ def test_gradients(device):
 
 @pytest.mark.parametrize("device", ["chain"], indirect=True)
 def test_a_long_list_goes_through_in_slices(device, monkeypatch):
-    monkeypatch.setattr(chain, "SLICE_ELEMENTS", 40)
+    monkeypatch.setattr("torch_foreach._backends.cuda.SLICE_ELEMENTS", 40)
     xs, ys = (samples([(30,), (5,), (50,), (7,)]) for _ in range(2))
     weights, there = [0.1, 0.2, 0.3, 0.4], device.put([xs, ys])
     blend(*there, weight=weights)
@@ -275,21 +276,14 @@ def test_a_long_list_goes_through_in_slices(device, monkeypatch):
     assert_close(device.get(fe.norm(there[1])), [y.norm() for y in ys])
 
 
-@pytest.mark.parametrize("device", ["kernels"], indirect=True)
-def test_tables_are_sent_only_when_they_change(device, monkeypatch):
-    from torch_foreach._backends.cuda import launch
-
-    sent, upload = [], launch.upload
-    monkeypatch.setattr(launch, "upload", lambda x, to: sent.append(x.shape) or upload(x, to))
+def test_a_call_keeps_no_tensor_and_follows_those_that_move(device):
     xs, ys, zs = device.put([samples(SHAPES) for _ in range(3)])
     blend(xs, ys, weight=0.1)
-    sent.clear()
-    blend(xs, ys, weight=0.2)
-    assert len(sent) == 1  # the scalars
-    launch._table.cache_clear()  # an earlier test's tensors may have had these addresses
-    before = device.get(xs)
+    gone, before = weakref.ref(ys[0]), device.get(xs)
+    del ys
+    xs[1].set_(xs[1].clone())
     blend(xs, zs, weight=0.2)
-    assert len(sent) == 3
+    assert gone() is None
     assert_close(device.get(xs), floats(blended(before, device.get(zs), 0.2)))
 
 

@@ -62,7 +62,11 @@ def test_matches_torch_optim(name, device, routes):
             assert (step.item(), step.is_cuda) == (reference.state[twin]["step"].item(), False)
     # A step that makes state takes each group alone, and others join them. Adagrad starts with it.
     calls = len(gradients) + (name != "Adagrad")
-    assert routes == ["kernel" if device.generates else "chain"] * calls
+    fuses = name in ("SGD", "Adam", "AdamW") or (name == "Adagrad" and torch.__version__ >= "2.13")
+    if fuses and not device.generates:
+        assert routes == ["fused"] * 2 * len(gradients)  # one for each rate
+    else:
+        assert routes == ["kernel" if device.generates else "chain"] * calls
 
 
 def test_lion(device):
@@ -110,7 +114,8 @@ def test_clipping_and_averaging_join_the_step_without_a_wait(device, routes):
     assert_same_change(device.get(ours), theirs, start)
     assert_same_change(device.get(list(ema.state_dict()["averages"].values())), averages, start)
     assert_close([device.get(optimizer.grad_norm)], [norm.float()])
-    assert routes == ["kernel" if device.generates else "chain"] * 2 * len(gradients)
+    step = ["kernel"] * 2 if device.generates else ["chain", "fused", "chain"]
+    assert routes == step * len(gradients)
 
 
 def check_clipping(place, device, order=2.0):

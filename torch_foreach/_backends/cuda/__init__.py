@@ -8,7 +8,7 @@ groups     shapes a reduction over some dimensions for such a kernel
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,9 @@ PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}  # which leaves out fake t
 _BARELY_SUPPORTED = {torch.uint16, torch.uint32}  # by PyTorch's ops
 _BORROWING_SHAPES = ("like", "noise", "out", "unpack")  # from a tensor that is not read for it
 
+# A temporary is as large as its inputs, so a long list goes through in slices.
+SLICE_ELEMENTS = 1 << 25
+
 generates_kernels = False
 
 # Graphs that PyTorch has a fused kernel for. The function is given a dense batch's arguments by
@@ -36,7 +39,24 @@ def is_capturing() -> bool:
 
 
 def beside(x: Tensor, other: Tensor) -> Tensor:
-    return x.to(other.device)
+    """`other` is on a GPU, so this needs no wait."""
+    return x.to(other.device, non_blocking=True)
+
+
+def is_on_device(argument: Any) -> bool:
+    """A batch's entries agree on that."""
+    first = argument[0] if isinstance(argument, (list, tuple)) else argument
+    return isinstance(first, Tensor) and first.is_cuda
+
+
+def slices(tensors: Sequence[Tensor]) -> Iterator[slice]:
+    start = elements = 0
+    for position, size in enumerate(map(Tensor.numel, tensors)):
+        if elements and elements + size > SLICE_ELEMENTS:
+            yield slice(start, position)
+            start, elements = position, 0
+        elements += size
+    yield slice(start, len(tensors))
 
 
 def accepts(call: Call, batch: Batch) -> bool:

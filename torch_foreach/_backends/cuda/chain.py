@@ -6,7 +6,7 @@ that the count of calls does not grow with the list. Any others then go entry by
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,12 +16,9 @@ from ..._core.program import Pass, Value
 from ..._core.table import OPS
 from ..._eager import packing, reference
 from ..backend import Layout
-from . import list_ops
+from . import list_ops, slices
 from .flat import Flat
 from .scalars import Scalars
-
-# Every link is a temporary as large as its inputs, so a long list goes through in slices.
-SLICE_ELEMENTS = 1 << 25
 
 # PyTorch lacks these, and its ops would put them together with a rounding too many.
 _IN_FLOAT64 = ("fma", "cbrt")
@@ -56,16 +53,6 @@ def norms(tensors: Sequence[Tensor], order: float) -> Sequence[Tensor]:
         return torch.linalg.vector_norm(x / scale, order) * scale
 
     return [rescaled(x.double()) for x in tensors]
-
-
-def slices(tensors: Sequence[Tensor]) -> Iterator[slice]:
-    start = elements = 0
-    for position, size in enumerate(map(Tensor.numel, tensors)):
-        if elements and elements + size > SLICE_ELEMENTS:
-            yield slice(start, position)
-            start, elements = position, 0
-        elements += size
-    yield slice(start, len(tensors))
 
 
 def _applied(value: Value, inputs: Sequence[Any]) -> Tensor:

@@ -12,8 +12,8 @@ from ..._core.graph import Graph, Node
 from ..._core.table import OPS
 from ..._ops.api import FUNCTIONS
 from ..backend import Batch, Layout
-from . import STEPS, chain, groups, list_ops
-from .scalars import Scalars, is_on_device
+from . import STEPS, chain, groups, is_on_device, list_ops
+from .scalars import Scalars
 
 
 def run(call: Call, batch: Batch, generates: bool) -> tuple[list[int], Outputs]:

@@ -12,6 +12,7 @@ from ..._core.program import Value
 from ..._core.table import OPS
 from ..._eager import reference
 from ..backend import Batch
+from . import is_on_device
 
 
 def upload(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -20,12 +21,6 @@ def upload(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.full((), numbers, dtype=dtype, device=device)
     pinned = torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     return pinned.to(device, non_blocking=True)
-
-
-def is_on_device(argument: Any) -> bool:
-    """A batch's entries agree on that."""
-    first = argument[0] if isinstance(argument, (list, tuple)) else argument
-    return isinstance(first, Tensor) and first.is_cuda
 
 
 class Scalars(dict[int, Tensor]):
