@@ -113,7 +113,7 @@ def publish(machine: str, results: Results, root: Path = HERE.parent) -> None:
     if shared := {suite: found for suite, found in results.items() if suite not in OWN_PAGES}:
         publish_shared(machine, shared, root)
     for suite in results.keys() & OWN_PAGES:
-        path = root / "docs" / f"{suite}.md"
+        path = root / "docs" / f"{suite.removesuffix('_host')}.md"
         part = f"{details(results[suite])}\n\nMeasured on {machine}."
         path.write_text(filled(path, {suite: part}), encoding="utf-8")
         print(f"wrote {path}")

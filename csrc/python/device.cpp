@@ -15,6 +15,7 @@ Argument argument_from(PyObject* object) {
   using Form = Argument::Form;
   const bool each = PyList_Check(object) || PyTuple_Check(object);
   Argument argument;
+  if (each) argument.tensors.reserve(items_of(object).size());
   for (PyObject* item : each ? items_of(object) : PyArguments(&object, 1)) {
     if (c10::TensorImpl* tensor = tensor_in(item)) {
       argument.tensors.push_back(tensor);
@@ -87,6 +88,17 @@ py::object kernel_table(PyArguments arguments) {
               static_cast<size_t>(rows->numel()) == (count + 1) * table.width());
   const auto [total, stride] = table.fill(static_cast<Word*>(rows->mutable_data()));
   return py::make_tuple(total, stride);
+}
+
+py::object bump_versions(PyArguments arguments) {
+  for (PyObject* list : arguments) {
+    for (PyObject* item : items_of(list)) {
+      c10::TensorImpl* const tensor = tensor_in(item);
+      TORCH_CHECK_TYPE(tensor, "expected tensors");
+      if (!tensor->is_inference()) tensor->bump_version();
+    }
+  }
+  return py::none();
 }
 
 py::object stand_in(PyArguments arguments) {

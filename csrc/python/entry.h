@@ -106,6 +106,9 @@ py::object scalars_on_host(PyArguments arguments);
 // `rows`, as KernelTable::fill does. `blocks` is their size, or a list of each entry's count.
 py::object kernel_table(PyArguments arguments);
 
+// bump_versions(*lists), in device.cpp: for tensors that a kernel has written.
+py::object bump_versions(PyArguments arguments);
+
 // stand_in(on), in device.cpp: sets `cpu_stands_in`.
 py::object stand_in(PyArguments arguments);
 

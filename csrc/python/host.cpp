@@ -9,15 +9,23 @@
 namespace foreach {
 namespace {
 
+// Most tensors have an object already, and owning one for a moment would take the GIL twice.
+py::object object_of(c10::TensorImpl* tensor) {
+  PyObject* const object = tensor->pyobj_slot()->load_pyobj();
+  return object ? py::reinterpret_borrow<py::object>(object) : to_python(own(tensor));
+}
+
 // The graph's text, the forms of its arguments, their values, the entries whose own tensors share
 // memory, and whether any shares some with another.
 py::tuple describe(const Call& call, const PlannedCall& planned) {
   std::string forms;
   py::list values;
   for (const Argument& argument : call.arguments) {
-    py::list items;
-    for (c10::TensorImpl* tensor : argument.tensors) items.append(to_python(own(tensor)));
-    for (const c10::Scalar& number : argument.numbers) items.append(to_python(number));
+    const py::list items(argument.tensors.size() + argument.numbers.size());
+    Py_ssize_t count = 0;
+    const auto add = [&](py::object x) { PyList_SET_ITEM(items.ptr(), count++, x.release().ptr()); };
+    for (c10::TensorImpl* tensor : argument.tensors) add(object_of(tensor));
+    for (const c10::Scalar& number : argument.numbers) add(to_python(number));
     const bool each =
         argument.form == Argument::Form::List || argument.form == Argument::Form::Numbers;
     values.append(each ? py::object(items) : py::object(items[0]));
@@ -33,7 +41,7 @@ py::tuple describe(const Call& call, const PlannedCall& planned) {
 
 py::list describe(const Call& call, const PlannedCall& planned, const Turn& turn) {
   const auto class_of = [](c10::TensorImpl* tensor) -> const void* {
-    return Py_TYPE(to_python(own(tensor)).ptr());
+    return Py_TYPE(object_of(tensor).ptr());
   };
   py::list batches;
   for (const auto& [entries, layout, program] : batches_of(call, planned, turn, class_of))

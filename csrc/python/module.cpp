@@ -120,7 +120,7 @@ PyMODINIT_FUNC PyInit__C() {
                                   method<set_host>("set_host"),
                                   method<scalars_on_host>("scalars_on_host"),
                                   method<kernel_table>("kernel_table"),
-                                  method<stand_in>("stand_in"),
+                                  method<bump_versions>("bump_versions"), method<stand_in>("stand_in"),
                                   method<collect>("collect"),
                                   method<step>("step"),
                                   method<option_kind>("option_kind"),

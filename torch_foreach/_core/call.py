@@ -43,6 +43,15 @@ def spelled(forms: Iterable[Form]) -> str:
     return "".join([form.value for form in forms])
 
 
+@functools.cache
+def tensor_arguments(graph: Graph, forms: Forms) -> tuple[list[int], list[int], list[int]]:
+    """Of those that matter: the lists that are swept, lists of scalars, and single tensors."""
+    lists = [a for a in graph.used if forms[a] is LIST]
+    scalars = [a for a in lists if graph.role(a) == "scalar"]
+    singles = [a for a in graph.used if forms[a] in TENSORS]
+    return [a for a in lists if a not in scalars], scalars, singles
+
+
 class Call(NamedTuple):
     """It holds its graph as text, so that Dynamo can follow it."""
 
@@ -64,9 +73,8 @@ class Call(NamedTuple):
 
     def lists(self, scalars: bool | None = None) -> list[int]:
         """The arguments that matter and are lists: of scalars, of other tensors, or either."""
-        graph = self.graph
-        lists = [a for a in graph.used if self.forms[a] is LIST]
-        return [a for a in lists if scalars in (None, graph.role(a) == "scalar")]
+        swept, others, _ = tensor_arguments(self.graph, self.forms)
+        return sorted(swept + others) if scalars is None else [*(others if scalars else swept)]
 
     def arguments(self, position: int) -> list[Any]:
         """Those of one entry."""
@@ -119,7 +127,11 @@ class Call(NamedTuple):
 
     def with_scalars_read(self) -> "Call":
         """With copies of its scalars, so that no write can change them during the call."""
-        return self.with_scalars(functools.cache(torch.clone)) if self.graph.writes else self
+        graph = self.graph
+        _, lists, singles = tensor_arguments(graph, self.forms)
+        if not graph.writes or not (singles or set(lists) - graph.writes.keys()):
+            return self
+        return self.with_scalars(functools.cache(torch.clone))
 
 
 def interleaved(parts: Iterable[tuple[Sequence[int], Outputs]]) -> Outputs:

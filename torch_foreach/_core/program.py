@@ -51,6 +51,7 @@ class Program(NamedTuple):
     scalars: list[int]  # those that are needed, other than reductions
     passes: list[Pass]
     sinks: list[Sink]
+    scalar_sinks: list[Sink]  # those that no pass stores
     node_types: list[torch.dtype]
     handle: object
 
@@ -66,5 +67,6 @@ def program_from(description: Any) -> Program | None:
         stores = [sink for sink in sinks if values[sink.value].is_swept]
         passes = [Pass(values, own, stores if own is passes[-1] else []) for own in passes]
         types = [getattr(torch, dtype) for dtype in types]
-        _KNOWN[id(description)] = Program(values, scalars, passes, sinks, types, handle)
+        others = [sink for sink in sinks if sink not in stores]
+        _KNOWN[id(description)] = Program(values, scalars, passes, sinks, others, types, handle)
     return _KNOWN.get(id(description))

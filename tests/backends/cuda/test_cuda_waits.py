@@ -1,6 +1,5 @@
 """Steps that never wait for the device: skipped there, scaled there, or held by a CUDA graph."""
 
-import copy
 import io
 import math
 
@@ -129,7 +128,7 @@ def test_checkpoints_pass_between_capturable_optimisers_and_others(setting, devi
     torch.save(device.get(run.optimizer.state_dict()), file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert saved["param_groups"][0].get("rounding_step", 1) == 1
-    run.optimizer.load_state_dict(copy.deepcopy(usual.optimizer.state_dict()))
+    run.optimizer.load_state_dict(usual.optimizer.state_dict())
     assert run.optimizer.param_groups[0]["capturable"]
     assert all(x.is_cuda for x in counts_of(run.optimizer))
 

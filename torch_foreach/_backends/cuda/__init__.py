@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.call import LIST, TENSORS, Call
+from ..._core.call import Call, tensor_arguments
 from ..._core.graph import Graph
 from ..._core.private_torch import in_forward_mode, in_func_transform
 from ..backend import Batch, Job, Layout
@@ -60,18 +60,19 @@ def slices(tensors: Sequence[Tensor]) -> Iterator[slice]:
 
 
 def accepts(call: Call, batch: Batch) -> bool:
-    graph, first = call.graph, batch.entries[0]
+    graph, values, first = call.graph, call.values, batch.entries[0]
     if batch.program is None or batch.layout is Layout.OPAQUE:
         return False
-    swept = [call.values[a][first] for a in call.lists(scalars=False)]
-    pairs = [(call.forms[a], call.values[a]) for a in graph.used]
-    tensors = [v[first] if form is LIST else v for form, v in pairs if form in (LIST, *TENSORS)]
+    swept, scalars, shared = tensor_arguments(graph, call.forms)
+    tensors = [values[a][first] for a in swept]
+    if not tensors or not all([x.is_cuda and x.device == tensors[0].device for x in tensors]):
+        return False
+    tensors += [values[a][first] for a in scalars] + [values[a] for a in shared]
     borrows = batch.layout is Layout.BROADCAST and any(
         n.head in _BORROWING_SHAPES for n in graph.nodes
     )
     return (
-        all(x.is_cuda and x.device == swept[0].device for x in swept)
-        and all(type(x) in PLAIN_TYPES and x.dtype not in _BARELY_SUPPORTED for x in tensors)
+        all([type(x) in PLAIN_TYPES and x.dtype not in _BARELY_SUPPORTED for x in tensors])
         and "format" not in graph.attributes
         and not (borrows or in_func_transform() or in_forward_mode())
         and ("dims" not in graph.attributes or (generates_kernels and _reduces_groups(call, batch)))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._core.call import HELD, NUMBER, Call, Outputs
 from ..._core.graph import Graph, Node
+from ..._core.native import native
 from ..._core.table import OPS
 from ..._ops.api import FUNCTIONS
 from ..backend import Batch, Layout
@@ -29,8 +30,7 @@ def run(call: Call, batch: Batch, generates: bool) -> tuple[list[int], Outputs]:
         outputs = _as_one_list_op(graph, scalars)
     if outputs is None:
         outputs = _deliver(scalars, _run_passes(scalars, generates and not _only_copies(graph)))
-    for argument in graph.writes:
-        torch.autograd.graph.increment_version(scalars.arguments[argument])
+    native.bump_versions(*map(scalars.arguments.__getitem__, graph.writes))
     return batch.entries, outputs
 
 
@@ -50,9 +50,7 @@ def gather(call: Call, batches: list[Batch], generates: bool) -> Tensor | None:
     name, is_total = graph.nodes[graph.returns[0]].head, "total" in graph.attributes
     if is_total and name == "norm":
         # A norm of nothing may be an error, though it adds nothing to the total.
-        filled = [
-            b._replace(entries=[e for e in b.entries if values[0][e].numel()]) for b in batches
-        ]
+        filled = [_without_empty(batch, values[0]) for batch in batches]
         batches = [batch for batch in filled if batch.entries and call.forms[1] is NUMBER]
     if not batches or (not is_total and len(batches) > 1):
         return None
@@ -78,6 +76,12 @@ def gather(call: Call, batches: list[Batch], generates: bool) -> Tensor | None:
     return joined.to(functools.reduce(torch.promote_types, dtypes))
 
 
+def _without_empty(batch: Batch, tensors: Sequence[Tensor]) -> Batch:
+    if batch.layout is Layout.DENSE:
+        return batch
+    return batch._replace(entries=[entry for entry in batch.entries if tensors[entry].numel()])
+
+
 def _run_passes(scalars: Scalars, generates: bool) -> dict[int, Sequence[Tensor]]:
     """Returns the outputs that have elements, which are all the last pass's."""
     outputs = None
@@ -95,9 +99,7 @@ def _run_passes(scalars: Scalars, generates: bool) -> dict[int, Sequence[Tensor]
 def _deliver(scalars: Scalars, outputs: dict[int, Sequence[Tensor]]) -> Outputs:
     """Writes the scalars, and puts those that are returned among the other outputs."""
     writes: list[Any] = []
-    for value, dtype, is_output, position in scalars.program.sinks:
-        if scalars.program.values[value].is_swept:
-            continue
+    for value, dtype, is_output, position in scalars.program.scalar_sinks:
         targets = None if is_output else scalars.arguments[position]
         if targets and value in scalars.known and not is_on_device(targets):
             writes.append((FUNCTIONS["fill_"], targets, scalars.known[value]))

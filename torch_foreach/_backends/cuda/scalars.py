@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.call import Call
+from ..._core.call import Call, tensor_arguments
 from ..._core.native import native
 from ..._core.program import Value
 from ..._core.table import OPS
@@ -41,7 +41,10 @@ class Scalars(dict[int, Tensor]):
     @functools.cached_property
     def known(self) -> dict[int, Any]:
         """A number if all entries share one, and otherwise a list of them."""
-        given = [None if is_on_device(x) else x for x in self.arguments]
+        given = list(self.arguments)
+        _, lists, singles = tensor_arguments(self.graph, self.forms)
+        for a in lists + singles:
+            given[a] = None if is_on_device(given[a]) else given[a]
         return native.scalars_on_host(
             self.graph.handle, self.program.handle, len(self.leads), given
         )
