@@ -1,13 +1,14 @@
-"""Draws the headline results: a panel for each case, and a bar for each workload."""
+"""Draws the README's charts, of speed and of memory."""
 
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
-from .harness import LIMIT, Result
+from .formats import FUSED, PEAK
+from .harness import LIMIT, OURS, Result
 
-INK, BAR, MARK = "#24292f", "#2f6fb3", "#d9730d"
+INK, BAR, MARK, PEER = "#24292f", "#2f6fb3", "#d9730d", "#a5adb7"
 LABEL = {"ha": "right", "va": "center", "fontweight": "bold", "color": BAR}
 TICKS = [1, 3, 10, 30, 100, 300]
 # Text stays text, and ids are fixed, so that the same results give the same small file.
@@ -15,6 +16,7 @@ STYLE = {"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 10, "text
 
 
 def draw(results: list[Result], machine: str, path: Path) -> None:
+    """A panel for each case, and a bar for each workload."""
     cases = list(dict.fromkeys(r.case for r in results))
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(10, 3.8), layout="constrained", facecolor="white")
@@ -46,4 +48,31 @@ def draw(results: list[Result], machine: str, path: Path) -> None:
         figure.legend(
             [bars, marks], labels, loc="outside lower center", ncols=2, frameon=False, title=machine
         ).get_title().set_fontsize(8)
+        figure.savefig(path, metadata={"Date": None})
+
+
+def draw_memory(results: list[Result], path: Path, workload: str = "resnet50") -> None:
+    """A bar for each of our formats, and for each peer, from the suite `formats`."""
+    ours, peers = {}, {}
+    for r in results:
+        peaks = r.notes.get(PEAK, "") if r.workload == workload else ""
+        for name, _, size in (item.rpartition(" ") for item in peaks.split(", ") if item):
+            if name == OURS:
+                ours[f"ours: {r.case.removeprefix('AdamW ')}"] = float(size)
+            else:
+                peers[f"PyTorch: {name}" if name == FUSED else f"{name}: float32, 8-bit"] = float(
+                    size
+                )
+    sizes = dict(sorted((peers | ours).items(), key=lambda pair: pair[1]))
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(10, 2.4), layout="constrained", facecolor="white")
+        panel = figure.subplots()
+        colours = [BAR if name in ours else PEER for name in sizes]
+        bars = panel.barh(list(sizes), list(sizes.values()), 0.6, color=colours)
+        panel.bar_label(bars, fmt="%.1f", padding=4, fontweight="bold")
+        panel.set_xticks([])
+        panel.tick_params(axis="y", length=0)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+        title = f"Peak bytes for each parameter, with its gradient: AdamW on {workload}"
+        figure.suptitle(title, fontweight="bold")
         figure.savefig(path, metadata={"Date": None})

@@ -14,7 +14,7 @@ from . import report
 from .harness import HERE, LIMIT, OURS, Contenders, Result, interleaved, tensors
 
 WORKLOAD, DEVICE = "gpt2", "cuda"
-CHAIN = "chain"  # ours, without generated kernels
+CHAIN = "by default"  # ours, without generated kernels
 STEPS = (
     10  # between two waits for the device, so that the host can run ahead as it does in training
 )

@@ -20,7 +20,7 @@ from .harness import OURS, Result, interleaved, parameters, peak_megabytes
 
 Make = Callable[[list[Tensor]], torch.optim.Optimizer]
 
-FUSED = "fused float32"
+FUSED, PEAK = "fused float32", "peak bytes a parameter"
 FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "bfloat16, master 32": (torch.bfloat16, {"master_bits": 32}),
     "float32, 8-bit": (torch.float32, {"state_dtype": "8bit"}),
@@ -65,7 +65,7 @@ def race(case: str, workload: str, target: str, make: Make, params: list[Tensor]
     notes = {}
     if sys.platform == "linux" and target:
         peaks = [f"{name} {bytes_at_peak(makers[name], given[name])}" for name in makers]
-        notes["peak bytes a parameter"] = ", ".join(peaks)
+        notes[PEAK] = ", ".join(peaks)
     seconds = interleaved({name: makers[name](given[name]).step for name in makers})
     for spread in (10, 100, 1000) if len(makers) > 2 else ():
         errors = [f"{name} {error(makers[name], spread)}" for name in makers if name != FUSED]

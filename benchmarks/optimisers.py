@@ -13,6 +13,7 @@ import torch_foreach as fe
 
 from .harness import LIMIT, OURS, Contenders, Result, interleaved, memory_limit, parameters
 from .memory import peaks
+from .report import duration
 
 WORKLOADS = ["ppo_mlp", "lora_r8", "resnet50"]
 FUSED_IN_PYTORCH = {"SGD": {"momentum": 0.9}, "Adam": {}, "Adagrad": {}}  # AdamW is in core.py
@@ -102,6 +103,22 @@ def whole_update(params: list[Tensor]) -> Contenders:
     }
 
 
+def with_grad_scaler(workload: str) -> Result:
+    def stepper(optimizer: Any) -> Callable[[], object]:
+        # With any other scale, unscaling the same gradients again and again would wipe them out.
+        scaler = torch.amp.GradScaler("cpu", init_scale=1.0, growth_interval=2**30)
+        scaler.scale(torch.ones(()))
+        return lambda: (scaler.step(optimizer), scaler.update())
+
+    params = parameters(workload)
+    ours, apart = (fe.optim.AdamW(params, lr=LR) for _ in range(2))
+    apart._step_supports_amp_scaling = False
+    optimizers = {OURS: ours, "apart": apart, "fused": torch.optim.AdamW(params, LR, fused=True)}
+    seconds = interleaved({name: stepper(x) for name, x in optimizers.items()})
+    notes = {"ours, if the scaler unscales": duration(seconds.pop("apart"))}
+    return Result("GradScaler + AdamW", workload, seconds, "", notes)
+
+
 def cases() -> Iterator[tuple[str, Callable[[list[Tensor]], Contenders], list[str]]]:
     """The name, the contenders, and a target for each workload."""
     unfused = ["8x", "6x", "2.5x"]
@@ -128,3 +145,4 @@ def run(wanted: Any) -> Iterator[Result]:
                 seconds = interleaved(contenders | limit)
                 notes = peaks(contenders) if workload == "resnet50" else {}
                 yield Result(case, workload, seconds, target, notes)
+    yield from (with_grad_scaler(x) for x in WORKLOADS if wanted("GradScaler + AdamW", x))

@@ -1,15 +1,22 @@
-"""Writes a run into the marked parts of the docs and the README, and draws its chart."""
+"""Writes a run into the marked parts of the docs and the README, and draws its charts."""
 
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .chart import draw
+from .chart import draw, draw_memory
 from .harness import HERE, LIMIT, OURS, Result
 from .report import BUDGET, OWN_PAGES, duration, geometric_mean, target
 
 TIE = 0.05  # a ratio this near to 1 is within the noise of a run
 HEADLINE = ["add_", "total_norm", "AdamW float32", "AdamW bfloat16", "clip + AdamW + EMA"]
+GAINS = {  # the README's table
+    ("AdamW float32", "ppo_mlp"): "Small networks, as in reinforcement learning",
+    ("AdamW float32", "lora_r8"): "Many small tensors, as in LoRA",
+    ("NAdam", "resnet50"): "Rules that PyTorch does not fuse, and your own",
+    ("AdamW bfloat16", "gpt2"): "Large bfloat16 models",
+    ("AdamW float32", "gpt2"): "Large float32 models, already at the speed of memory",
+}
 SWEEPS = {"sweep": "all", "sweep_1_thread": "1"}  # and their threads
 Results = dict[str, list[Result]]
 
@@ -55,19 +62,28 @@ def details(results: list[Result]) -> str:
     return table(head, ([cells[column] for column in head] for cells in rows))
 
 
-def shortfalls(results: list[Result]) -> str:
-    """Everything that a reader should not have to hunt for in the tables."""
+def gains(results: list[Result]) -> str:
+    found = {(r.case, r.workload): ratio(r.speedup) for r in results}
+    rows = [[who, "{} on {}".format(*key), found.get(key, "")] for key, who in GAINS.items()]
+    return table(["Who gains", "A step of", "Over PyTorch's fastest"], rows)
+
+
+def listed(results: Iterable[Result], with_ratio: bool = False) -> str:
+    items = [f"`{r.case}` on {r.workload}" + f", {ratio(r.speedup)}" * with_ratio for r in results]
+    return f"{'; '.join(items) or 'none'}."
+
+
+def standings(results: list[Result]) -> str:
+    """What a reader should not have to hunt for in the tables."""
     # A target below a tie marks a comparison with ourselves, where there is nothing to win.
     own = [r for r in results if r.target.startswith("0.") and float(r.target[:-1]) < 1 - TIE]
-    races = [r for r in results if r.peer != BUDGET and r not in own]
-    kinds = {
-        "Missed targets": [r for r in results if not r.meets_target],
-        "Ties": [r for r in races if abs(r.speedup - 1) <= TIE],
-        "Losses": [r for r in races if r.speedup < 1 - TIE],
-    }
-    return "\n".join(
-        f"- **{kind}:** {'; '.join(f'`{r.case}` on {r.workload}' for r in found) or 'none'}."
-        for kind, found in kinds.items()
+    races = sorted(
+        (r for r in results if r.peer != BUDGET and r not in own), key=lambda r: r.speedup
+    )
+    return (
+        f"- **Wins:** {sum(r.speedup > 1 + TIE for r in races)} of {len(races)} cases.\n"
+        f"- **Ties:** {listed(r for r in races if abs(r.speedup - 1) <= TIE)}\n"
+        f"- **Losses:** {listed((r for r in races if r.speedup < 1 - TIE), with_ratio=True)}"
     )
 
 
@@ -117,21 +133,24 @@ def publish(machine: str, results: Results, root: Path = HERE.parent) -> None:
         part = f"{details(results[suite])}\n\nMeasured on {machine}."
         path.write_text(filled(path, {suite: part}), encoding="utf-8")
         print(f"wrote {path}")
+    if "formats" in results:
+        draw_memory(results["formats"], root / "docs" / "memory.svg")
 
 
 def publish_shared(machine: str, results: Results, root: Path) -> None:
     tabled = {k: v for k, v in results.items() if k not in (*SWEEPS, "options", "cuda")}
     headline = [r for r in results["core"] + results["optimisers"] if r.case in HEADLINE]
     caption = f"Speed-up over the fastest peer. Measured on {machine}."
+    everything = [r for found in tabled.values() for r in found]
     parts = {suite: details(found) for suite, found in tabled.items()} | {
-        "summary": f"![Speed-ups by workload](performance.svg)\n\n{grid(headline)}\n\n{caption}",
-        "shortfalls": shortfalls([r for found in tabled.values() for r in found]),
+        "summary": f"{grid(headline)}\n\n{caption}\n\n{standings(everything)}",
+        "shortfalls": f"**Missed targets:** {listed(r for r in everything if not r.meets_target)}",
         "sweep": sweep(results),
         "options": worst(results["options"]),
     }
     pages = {
         root / "docs" / "performance.md": parts,
-        root / "README.md": {"headline": f"{grid(headline)}\n\n{caption}"},
+        root / "README.md": {"headline": f"{gains(everything)}\n\nMeasured on {machine}."},
     }
     for path, text in {path: filled(path, parts) for path, parts in pages.items()}.items():
         path.write_text(text, encoding="utf-8")

@@ -77,7 +77,16 @@ def test_a_regression_is_a_ratio_that_fell():
 RESULTS = {suite: [] for suite in command.SUITES} | {
     "core": [result("add_", 0.25, "6x"), result("total_norm", 0.99), result("slow", 2.0)],
     "loops": [result("race", 2.0, "0.95x"), result("with ourselves", 1.2, "0.67x")],
-    "formats": [result("8-bit", 0.8, "1.5x")],
+    "optimisers": [result("NAdam", 0.25, workload="resnet50")],
+    "formats": [
+        Result(
+            "AdamW 8-bit",
+            "resnet50",
+            {"ours": 0.8, "fused float32": 1.0},
+            "1.5x",
+            {"peak bytes a parameter": "ours 10.3, fused float32 16.0"},
+        )
+    ],
     "features": [Result("import", "after torch", {"ours": 0.2, "budget": 0.15}, "1x")],
     "options": [result(f"option {n}", 1.25 - n / 10) for n in range(12)],
     "sweep": [result("exp", 0.125, "0.95x"), result("sin", 2.0, "0.95x")],
@@ -94,7 +103,7 @@ def publish(tmp_path):
     pytest.importorskip("matplotlib")
     (tmp_path / "docs").mkdir()
     for page in ("performance", *report.OWN_PAGES):
-        shutil.copy(ROOT / "docs" / f"{page}.md", tmp_path / "docs")
+        shutil.copy(ROOT / "docs" / f"{page.removesuffix('_host')}.md", tmp_path / "docs")
     module = importlib.import_module("benchmarks.publish")
     return lambda: module.publish("a machine", RESULTS, tmp_path)
 
@@ -107,7 +116,8 @@ def test_publishing_shows_misses_ties_and_losses_and_keeps_the_prose(publish, tm
     for expected in (
         "**Missed targets:** `add_` on tiny; `race` on tiny; `import` on after torch.",
         "**Ties:** `total_norm` on tiny.",
-        "**Losses:** `slow` on tiny; `race` on tiny.",
+        "**Losses:** `slow` on tiny, 0.50x; `race` on tiny, 0.50x.",
+        "**Wins:** 2 of 5 cases.",
         "under 150 ms **missed**",
         "| all | tiny | 2.0x | 2 | 1 | 1 |",
         "`sin` 0.50",
@@ -120,7 +130,8 @@ def test_publishing_shows_misses_ties_and_losses_and_keeps_the_prose(publish, tm
     assert "1.5x **missed**" in page.with_stem("formats").read_text(encoding="utf-8")
     before, *headline, after = readme.read_text().splitlines()
     assert (before, after) == ("before", "after")
-    assert "| `add_` | 4.0x |" in headline
+    assert any(line.endswith("| NAdam on resnet50 | 4.0x |") for line in headline)
+    assert "10.3" in page.with_name("memory.svg").read_text(encoding="utf-8")
     assert "old" not in headline
     assert "total_norm" in page.with_suffix(".svg").read_text(encoding="utf-8")
     publish()

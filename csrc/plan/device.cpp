@@ -90,7 +90,7 @@ std::pair<int64_t, int64_t> KernelTable::fill(Word* rows) const {
     Word *const row = rows + entry * step, *next = row + kHeader, bits = 0;
     const auto add_address = [&](const c10::TensorImpl& tensor) {
       const auto refuse = [](const auto&... why) { TORCH_CHECK(false, "a tensor", why...); };
-      bits |= *next++ = reinterpret_cast<Word>(address_of(tensor, tensor.itemsize(), refuse));
+      bits |= * next++ = reinterpret_cast<Word>(address_of(tensor, tensor.itemsize(), refuse));
     };
     for (Tensors column : writes) storage_of(*column[entry]).mutable_data();  // copy on write
     for (Tensors column : reads) add_address(*column[entry]);

@@ -425,7 +425,7 @@ class Planner {
   bool vary_ = !call_.subclasses.empty();  // entries may differ in more than columns_ shows
   StorageWatch watch_;
   bool hides_memory_ = false;  // some tensor is more than a storage, so `watch_` has not seen all
-  size_t overlapping_ = -1;  // the last entry whose destination may overlap itself
+  size_t overlapping_ = -1;    // the last entry whose destination may overlap itself
   size_t entry_ = 0;
 };
 

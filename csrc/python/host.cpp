@@ -23,7 +23,9 @@ py::tuple describe(const Call& call, const PlannedCall& planned) {
   for (const Argument& argument : call.arguments) {
     const py::list items(argument.tensors.size() + argument.numbers.size());
     Py_ssize_t count = 0;
-    const auto add = [&](py::object x) { PyList_SET_ITEM(items.ptr(), count++, x.release().ptr()); };
+    const auto add = [&](py::object x) {
+      PyList_SET_ITEM(items.ptr(), count++, x.release().ptr());
+    };
     for (c10::TensorImpl* tensor : argument.tensors) add(object_of(tensor));
     for (const c10::Scalar& number : argument.numbers) add(to_python(number));
     const bool each =

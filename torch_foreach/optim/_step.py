@@ -62,7 +62,9 @@ def _undoably(optimizer: "FusedOptimizer", update: Callable[[Any, Pending], bool
         _capture.settle(optimizer)
 
 
-def _update(optimizer: "FusedOptimizer", pending: Pending, overflowed: Tensor | None = None) -> bool:
+def _update(
+    optimizer: "FusedOptimizer", pending: Pending, overflowed: Tensor | None = None
+) -> bool:
     ema, groups, compiling = optimizer._ema, optimizer.param_groups, is_dynamo_compiling()
     scale = None if overflowed is None else _scaler.scale_for_the_pass(optimizer)
     jobs = jobs_of(optimizer, groups, pending)
@@ -80,7 +82,9 @@ def _update(optimizer: "FusedOptimizer", pending: Pending, overflowed: Tensor | 
         norm = norm_of(optimizer, grads, scale=scale)
 
     skip = _must_skip(optimizer, norm, overflowed)
-    can_gate = skip is not None and skip.is_cuda and not pending.rows and _capture.is_on_device(jobs)
+    can_gate = (
+        skip is not None and skip.is_cuda and not pending.rows and _capture.is_on_device(jobs)
+    )
     # The device can skip a step by itself if that leaves the host nothing to undo.
     is_gated = can_gate and not pending.added and _capture.is_settled(optimizer, jobs)
     if skip is not None and not is_gated:

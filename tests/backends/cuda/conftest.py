@@ -71,7 +71,9 @@ def stand_in_for_a_gpu(patch):
         return None if result is None else result.as_subclass(StandIn)
 
     patch.setattr(backend, "gather", gather_on_device)
-    patch.setattr(backend, "beside", lambda x, _: x if x.is_cuda else x.clone().as_subclass(StandIn))
+    patch.setattr(
+        backend, "beside", lambda x, _: x if x.is_cuda else x.clone().as_subclass(StandIn)
+    )
     backend.PLAIN_TYPES.add(StandIn)
 
 

@@ -19,7 +19,6 @@ from support import (
 
 import torch_foreach as fe
 from torch_foreach import cuda
-from torch_foreach._backends.cuda import chain
 
 SHAPES = [(3, 11), (2100,), (1,)]
 

@@ -79,7 +79,9 @@ def test_clipped_gradients_are_copied_a_slice_at_a_time(device, routes, monkeypa
     ours, there = device.put([start, grads])
     stepped(lambda x: fe.optim.SGD(x, lr=0.5, max_grad_norm=1.0), ours, [there])
     norm = torch.cat([x.double().flatten() for x in grads]).norm() + 1e-6
-    expected = [(x - 0.5 * grad.double() / norm).float() for x, grad in zip(start, grads, strict=True)]
+    expected = [
+        (x - 0.5 * grad.double() / norm).float() for x, grad in zip(start, grads, strict=True)
+    ]
     assert_close(device.get(ours), expected)
     assert_same(device.get(there), grads)
     assert routes == ["chain", "fused", "fused", "fused"]

@@ -53,14 +53,19 @@ class Run:
 
 
 def as_a_scaler_would(optimizer, device, scale, found_inf):
-    optimizer.grad_scale, optimizer.found_inf = device.put([torch.tensor(scale), torch.tensor(found_inf)])
+    optimizer.grad_scale, optimizer.found_inf = device.put(
+        [torch.tensor(scale), torch.tensor(found_inf)]
+    )
     optimizer.step()
     del optimizer.grad_scale, optimizer.found_inf
 
 
 @each("setting", SETTINGS)
 def test_the_device_skips_a_step_that_is_not_finite(setting, device):
-    run, unguarded = Run(setting, device, skip_nonfinite=True), Run(setting, device, capturable=True)
+    run, unguarded = (
+        Run(setting, device, skip_nonfinite=True),
+        Run(setting, device, capturable=True),
+    )
     run.load(1).step()
     before = run.everything()
     with device.never_waiting():
