@@ -163,7 +163,7 @@ def mark_static(tensors: Iterable[Tensor]) -> None:
 
 def unflattened(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
     """Consecutive views with these tensors' shapes, in one call."""
-    return list(torch._C._nn.unflatten_dense_tensors(flat, likes))
+    return list(torch._C._nn.unflatten_dense_tensors(flat, list(likes)))
 
 
 current_backward_pass = torch._C._current_graph_task_id  # a nested one has another

@@ -1,4 +1,4 @@
-"""Compiles the generated kernels for an H100 and an MI300, which takes no GPU, and reads the PTX."""
+"""Compiles the generated kernels for an H100 and an MI300, with no GPU, and reads the PTX."""
 
 import re
 

@@ -155,7 +155,7 @@ class _Chain:
             noise = flat.noise(self.tensor(value.inputs[1]))
             return reference.dithered(self.flattened(first), noise, value.dtype)
         count = OPS[op].operands
-        inputs = [self.flattened(i) for i in value.inputs[:count]]
+        inputs: list[Any] = [self.flattened(i) for i in value.inputs[:count]]
         inputs += [self.scalars.shared(i) for i in value.inputs[count:]]
         if op in reference.SCALED_OPERAND and isinstance(inputs[-1], Tensor):
             k = reference.SCALED_OPERAND[op]

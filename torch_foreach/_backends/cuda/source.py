@@ -17,7 +17,7 @@ groups, so it writes their results itself.
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -86,7 +86,7 @@ def foreach_pass(table, stride, partials):
 """
 
 _IDENTITIES = {"sum": "0", "min": "INFINITY", "max": "-INFINITY"}
-_FINISHED = {("mean", None): "(total / length)", ("norm", 2): "sqrt(total)"}
+_FINISHED: dict[Any, str] = {("mean", None): "(total / length)", ("norm", 2): "sqrt(total)"}
 
 
 class Source(NamedTuple):
