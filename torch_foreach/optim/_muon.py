@@ -15,6 +15,7 @@ from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, rounding_onc
 from ._options import Group, checked
 
 _BATCH_ELEMENTS = 1 << 21  # more would leave the cache between one product and the next
+_MOST_BATCHED = 1 << 21  # multiplications in a product; a larger one keeps the cores busy alone
 _LEAST_NARROW = 32  # the side under which bfloat16 products do not repay their packing
 _GRAM_STEPS = 5
 _ADAMW: Group = {"adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8}
@@ -58,12 +59,18 @@ def newton_schulz(updates: Sequence[Any], *, a: float, b: float, c: float, steps
     for x in wholes:
         alike.setdefault((x.shape, x.dtype, x.device), []).append(x)
     for (shape, *_), tensors in alike.items():
-        count = max(_BATCH_ELEMENTS // max(shape.numel(), 1), 1)
-        for at in range(0, len(tensors) if shape.numel() else 0, count):
+        if not (size := shape.numel()):
+            continue
+        # A BLAS rounds a batch in another way than a lone product. So that a step in parts keeps
+        # its bits, the shape alone decides, and a batch of one is made up to two.
+        is_small = size * min(shape[0], size // shape[0]) <= _MOST_BATCHED
+        count = max(_BATCH_ELEMENTS // size, 1) if is_small or not tensors[0].is_cpu else 1
+        for at in range(0, len(tensors), count):
             own = tensors[at : at + count]
-            batch = torch.stack(own).flatten(2) if len(own) > 1 else own[0].flatten(1)
-            found = _iterated(batch, a, b, c, int(steps)).unflatten(-1, shape[1:])
-            FUNCTIONS["copy_"](own, found.unbind() if len(own) > 1 else [found])
+            batch = torch.stack(own * 2 if len(own) == 1 else own) if count > 1 else own[0]
+            found = _iterated(batch.flatten(1 + (count > 1)), a, b, c, int(steps))
+            found = found.unflatten(-1, shape[1:])
+            FUNCTIONS["copy_"](own, found.unbind()[: len(own)] if count > 1 else [found])
     return [
         x if whole is x else _sharded_like(x, whole)
         for x, whole in zip(updates, wholes, strict=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import math
 import re
 
 import numpy as np
@@ -77,13 +76,9 @@ def stand_in_for_a_gpu(patch):
     backend.PLAIN_TYPES.add(StandIn)
 
 
-def _logb(x):
-    return np.where(np.isfinite(x), np.where(x == 0, -math.inf, np.frexp(x)[1] - 1), np.abs(x))
-
-
 def in_place_of_libdevice(name):
     """Triton's interpreter has no libdevice. With these, the lines that call it are tested."""
-    own = {"logb": _logb, "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32))}
+    own = {"ilogb": lambda x: np.frexp(x)[1] - 1, "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32))}
     if function := own.get(name) or getattr(np, name, None):
         return function
     function = getattr(torch, name, None) or getattr(torch.special, name)

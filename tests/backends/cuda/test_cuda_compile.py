@@ -27,7 +27,7 @@ def ptx_of(written, warps=None):
     """It must compile for AMD too, with only the options that a launch there would accept."""
     kernel, warps = ASTSource(launch.load(written.text), SIGNATURE), warps or written.warps
     amd, options = GPUTarget("hip", "gfx942", 64), launch.options(is_amd=True)
-    assert options.keys() <= vars(make_backend(amd).parse_options({})).keys()
+    assert options.keys() <= vars(make_backend(amd).parse_options(options)).keys()
     assert triton.compile(kernel, amd, {"num_warps": min(warps, 16), **options}).asm["hsaco"]
     options = {"num_warps": warps, **launch.options(is_amd=False)}
     compiled = triton.compile(kernel, GPUTarget("cuda", 90, 32), options)

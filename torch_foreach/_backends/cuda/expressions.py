@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 _LIBDEVICE = (
-    *("cbrt", "exp2", "expm1", "log", "log2", "log10", "log1p", "logb", "erf", "erfc", "lgamma"),
+    *("exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "lgamma"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"),
     *("asinh", "acosh", "atanh"),
 )
@@ -45,7 +45,9 @@ ELEMENTWISE: dict[str, str | tuple[str, str | None]] = {
     # Exponential and trigonometric
     **{name: f"libdevice.{name}(x)" for name in _LIBDEVICE},
     "exp": "libdevice.exp(x * y)",
-    "ilogb": "tl.where(x != x, -2147483648, tl.clamp(libdevice.logb(x), -2147483648, 2147483647))",
+    "cbrt": "cbrt(x)",
+    "logb": "logb(x)",
+    "ilogb": "tl.where(x != x, -2147483648, tl.clamp(logb(x), -2147483648, 2147483647))",
     "frexp": "libdevice.ldexp(x, 0 - exponent(x))",
     "frexp_exponent": "exponent(x)",
     "atan2": "libdevice.atan2(x, y)",
@@ -54,7 +56,7 @@ ELEMENTWISE: dict[str, str | tuple[str, str | None]] = {
     "floor": ("tl.floor(x)", "x"),
     "trunc": ("trunc(x)", "x"),
     "frac": "x - trunc(x)",
-    "round": ("libdevice.rint(x)", "x"),
+    "round": ("nearest(x)", "x"),
     "round_away": ("copysign(trunc(x) + trunc(2 * tl.where(isinf(x), 0, x - trunc(x))), x)", "x"),
     # Activation
     "relu": "tl.where(x < 0, 0, x)",

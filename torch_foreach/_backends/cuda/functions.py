@@ -148,6 +148,30 @@ def trunc(x: tl.tensor) -> tl.tensor:
     return tl.where(x < 0, tl.ceil(x), tl.floor(x))
 
 
+# AMD's libdevice lacks the next three.
+
+
+@triton.jit
+def nearest(x: tl.tensor) -> tl.tensor:
+    whole = tl.full(x.shape, 8388608 if x.dtype == tl.float32 else 4503599627370496, x.dtype)
+    return tl.where(tl.abs(x) < whole, copysign(tl.abs(x) + whole - whole, x), x)
+
+
+@triton.jit
+def logb(x: tl.tensor) -> tl.tensor:
+    finite = tl.where(x == 0, -INFINITY, libdevice.ilogb(x).to(x.dtype))
+    return tl.where(tl.abs(x) < INFINITY, finite, tl.abs(x))
+
+
+@triton.jit
+def cbrt(x: tl.tensor) -> tl.tensor:
+    """A step of Newton's method makes up for the rounding of the exponent."""
+    third = reciprocal(tl.full(x.shape, 3, x.dtype))
+    root = libdevice.pow(tl.abs(x), third)
+    root += (divide(tl.abs(x), root * root) - root) * third
+    return tl.where((x != 0) & (tl.abs(x) < INFINITY), copysign(root, x), x)
+
+
 @triton.jit
 def overshoots(rest: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """Where a truncated division, which left `rest`, lies above the floored one."""
@@ -170,7 +194,7 @@ def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 @triton.jit
 def exponent(x: tl.tensor) -> tl.tensor:
     """That of `frexp`."""
-    return tl.where((x != 0) & (tl.abs(x) < INFINITY), libdevice.logb(x) + 1, 0).to(tl.int32)
+    return tl.where((x != 0) & (tl.abs(x) < INFINITY), libdevice.ilogb(x) + 1, 0).to(tl.int32)
 
 
 @triton.jit
