@@ -22,6 +22,7 @@ from ._ops.routines.creation import (
 )
 from ._ops.routines.movement import flatten, flip, pad, take, unflatten
 from ._ops.routines.rows import mm, rms_norm, softmax
+from ._ops.weights import weights
 from ._tracing.beyond import list_max, list_sum
 from ._tracing.fuse import fuse
 from ._tracing.symbol import FuseError
@@ -43,6 +44,7 @@ __all__ = [
     "list_max",
     "list_sum",
     "optim",
+    "weights",
     "zeros",
     "ones",
     "full",

@@ -36,6 +36,7 @@ from ._ops.routines.movement import unflatten as unflatten
 from ._ops.routines.rows import mm as mm
 from ._ops.routines.rows import rms_norm as rms_norm
 from ._ops.routines.rows import softmax as softmax
+from ._ops.weights import weights as weights
 from ._tracing.beyond import list_max as list_max
 from ._tracing.beyond import list_sum as list_sum
 from ._tracing.fuse import fuse as fuse

@@ -35,7 +35,7 @@ class Parser {
   // Each returns whether it could take the object.
   bool add(PyObject* object) {
     Argument& argument = arguments_.emplace_back();
-    if (!PyList_CheckExact(object) && !PyTuple_Check(object)) {
+    if (!PyList_CheckExact(object) && !PyTuple_CheckExact(object)) {
       if (add_number(object, argument)) return true;
       argument.form = Form::Tensor;
       return add_tensor(object, argument);

@@ -127,7 +127,6 @@ def test_a_bad_last_entry_leaves_the_first_ones_alone(case):
         (RuntimeError, r"\[2\] has shape \(4,\), which does not broadcast", [last[2][:4]]),
         (RuntimeError, r"\[2\] has shape \(2, 5\)", [last[2].expand(2, 5)]),
         (RuntimeError, " has 2 entries, but", []),
-        (TypeError, r"\[2\] must be a tensor, not NoneType", [None]),
         (TypeError, r"\[2\] must be a tensor, not str", ["x"]),
     ]:
         with refused(error, name + complaint, *lists):

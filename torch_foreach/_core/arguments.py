@@ -3,22 +3,33 @@
 import numbers
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from . import trees
 from .call import LIST, form_of
+from .trees import Tree
 
 _NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
+
+
+class Structure(NamedTuple):
+    """Where a call's entries lie in the caller's containers. Flat lists of tensors need none."""
+
+    tree: Tree
+    leaves: Sequence[int]  # for each entry; a leaf that is skipped has no entry
 
 
 def _as_number(value: Any) -> Any:
     """A Python number for one of any library, or None."""
     if isinstance(value, _NUMBERS):
         return value
+    if isinstance(value, Tensor):
+        return None
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         value = value.item()  # NumPy's bool and 0-d arrays are no `numbers.Number`
     if isinstance(value, numbers.Integral):
@@ -28,14 +39,16 @@ def _as_number(value: Any) -> Any:
     return complex(value) if isinstance(value, numbers.Complex) else None
 
 
-def _checked(label: str, number: Any) -> Any:
-    if type(number) is int and not -(2**63) <= number < 2**63:
-        raise OverflowError(f"{label} is {number}, which does not fit in 64 bits")
-    return number
+def _overflows(number: Any) -> bool:
+    return type(number) is int and not -(2**63) <= number < 2**63
 
 
-def _as_list(label: str, items: Iterable[Any], is_scalar: bool) -> list[Any]:
-    entries = list(items)
+def _refuse_overflow(label: str, number: int) -> None:
+    raise OverflowError(f"{label} is {number}, which does not fit in 64 bits")
+
+
+def _as_list(label: str, entries: list[Any], is_scalar: bool, structure: Structure | None) -> Any:
+    """All tensors, or all numbers."""
     tensors = [isinstance(entry, Tensor) for entry in entries]
     if all(tensors):
         return entries
@@ -43,10 +56,14 @@ def _as_list(label: str, items: Iterable[Any], is_scalar: bool) -> list[Any]:
     for index, entry in enumerate(entries):
         if tensors[index]:
             continue
-        number = _checked(f"{label}[{index}]", _as_number(entry))
+        number = _as_number(entry)
         if number is None or (has_tensors and not is_scalar):
             wanted = "a number or a 0-d tensor" if is_scalar else "a tensor"
-            raise TypeError(f"{label}[{index}] must be {wanted}, not {type(entry).__name__}")
+            raise TypeError(
+                f"{label}{key_of(structure, index)} must be {wanted}, not {type(entry).__name__}"
+            )
+        if _overflows(number):
+            _refuse_overflow(label + key_of(structure, index), number)
         if has_tensors:
             number = torch.tensor(number, dtype=torch.float64 if type(number) is float else None)
         entries[index] = number
@@ -54,46 +71,111 @@ def _as_list(label: str, items: Iterable[Any], is_scalar: bool) -> list[Any]:
 
 
 def normalise(
-    name: str, names: Sequence[str], scalars: Sequence[bool], values: Sequence[Any]
-) -> tuple[list[Any] | None, list[Any]]:
-    """Returns the keys, if any value is a mapping, and the values in the engine's forms."""
-    keys: list[Any] | None = None
-    normal: list[Any] = []
-    for field, is_scalar, value in zip(names, scalars, values, strict=True):
-        label = f"foreach.{name}: {field}"
-        if isinstance(value, (Mapping, torch.nn.ParameterDict)):
-            keys = list(value.keys()) if keys is None else keys
-            missing = [key for key in keys if key not in value]
-            if missing:
-                raise KeyError(f"{label} lacks the key {missing[0]!r}")
-            if len(value) != len(keys):
-                extra = [key for key in value if key not in keys]
-                raise KeyError(f"{label} has the key {extra[0]!r}, which the first mapping lacks")
-            value = [value[key] for key in keys]
+    name: str,
+    names: Sequence[str],
+    scalars: Sequence[bool],
+    values: Sequence[Any],
+    whole: Container[str] = (),
+) -> tuple[Structure | None, list[Any]]:
+    """Returns the structure of the containers, and the values in the engine's forms.
+
+    A None in a list of tensors skips that entry of every value. In a scalar, or in a list that is
+    named in `whole`, it could be meant as a default, so there it is an error unless skipped anyway.
+    """
+    found: dict[int, Tree] = {}  # but for flat lists of tensors, which are ready
+    normal = list(values)
+    for a, value in enumerate(values):
         if isinstance(value, Tensor):
-            normal.append(value)
-        elif isinstance(value, (list, tuple)):
-            normal.append(_as_list(label, value, is_scalar))
-        elif _as_number(value) is not None:
-            normal.append(_checked(label, _as_number(value)))
-        elif hasattr(value, "__iter__") and not isinstance(value, str):
-            normal.append(_as_list(label, value, is_scalar))
+            continue
+        if type(value) in (list, tuple) and all([isinstance(x, Tensor) for x in value]):
+            normal[a] = list(value)
+        elif not isinstance(value, trees.MAPPINGS) and (number := _as_number(value)) is not None:
+            if _overflows(number):
+                _refuse_overflow(f"foreach.{name}: {names[a]}", number)
+            normal[a] = number
+        elif trees.is_container(value) or hasattr(value, "__array__"):
+            found[a], normal[a] = trees.flatten(value)
         else:
-            wanted = "a scalar" if is_scalar else "an iterable of tensors"
-            raise TypeError(f"{label} must be {wanted}, not {type(value).__name__}")
-    return keys, normal
+            wanted = "a scalar" if scalars[a] else "an iterable of tensors"
+            raise TypeError(
+                f"foreach.{name}: {names[a]} must be {wanted}, not {type(value).__name__}"
+            )
+
+    structure = None
+    if any([not tree.is_plain or _has_none(normal[a]) for a, tree in found.items()]):
+        structure = _line_up(name, names, scalars, whole, found, normal)
+    for a in found:
+        normal[a] = _as_list(f"foreach.{name}: {names[a]}", normal[a], scalars[a], structure)
+    return structure, normal
+
+
+def _has_none(leaves: list[Any]) -> bool:
+    return any([leaf is None for leaf in leaves])
+
+
+def _precedence(tree: Tree) -> int:
+    return 2 if tree.is_nested or tree.keys is not None else 0 if tree.is_plain else 1
+
+
+def _line_up(
+    name: str,
+    names: Sequence[str],
+    scalars: Sequence[bool],
+    whole: Container[str],
+    found: dict[int, Tree],
+    values: list[Any],
+) -> Structure:
+    """Gives every list in `values` the order of the first that has a structure, and drops the
+    entries that are skipped."""
+    lists = [a for a, value in enumerate(values) if isinstance(value, list)]
+    own = {a: found[a] if a in found else trees.plain(len(values[a])) for a in lists}
+    highest = max([_precedence(tree) for tree in own.values()])
+    first = next(a for a in lists if _precedence(own[a]) == highest)
+    like = own[first]
+
+    skipped: set[int] = set()
+    for a in lists:
+        given = [leaf for leaf in values[a] if leaf is not None]
+        is_scalar = scalars[a] or (len(given) > 0 and _as_number(given[0]) is not None)
+        if is_scalar and own[a].is_plain:  # a value for each leaf, however those are nested
+            trees.check_lengths(name, (names[a], names[first]), own[a].size, like.size)
+        elif a != first:
+            values[a] = trees.matched(name, (names[a], names[first]), own[a], values[a], like)
+        if not is_scalar and names[a] not in whole:
+            skipped.update([at for at, leaf in enumerate(values[a]) if leaf is None])
+    if not skipped:
+        return Structure(like, range(like.size))
+
+    kept = [at for at in range(like.size) if at not in skipped]
+    for a, value in enumerate(values):
+        if a in own:
+            values[a] = [value[at] for at in kept]
+        elif isinstance(value, Tensor) and value.shape == (like.size,):
+            values[a] = value[kept]
+    return Structure(like, kept)
 
 
 def tensor_lists(
-    name: str, names: Sequence[str], values: Sequence[Any]
-) -> tuple[list[Any] | None, list[Any]]:
+    name: str, names: Sequence[str], values: Sequence[Any], whole: Container[str] = ()
+) -> tuple[Structure | None, list[Any]]:
     """`normalise` for arguments that can only be lists of tensors."""
-    keys, lists = normalise(name, names, [False] * len(values), values)
+    structure, lists = normalise(name, names, [False] * len(values), values, whole)
     for field, value in zip(names, lists, strict=True):
         if form_of(value) is not LIST:
             found = "one tensor" if isinstance(value, Tensor) else "numbers"
             raise TypeError(f"foreach.{name}: {field} must be a list of tensors, not {found}")
-    return keys, lists
+    return structure, lists
+
+
+def entries_of(
+    container: Any, opens: Callable[[Any], bool] = trees.is_container
+) -> tuple[Structure | None, list[Any]]:
+    """The leaves of one container that are not None, whatever else they are."""
+    tree, leaves = trees.flatten(container, opens)
+    kept = [at for at, leaf in enumerate(leaves) if leaf is not None]
+    if tree.is_plain and len(kept) == tree.size:
+        return None, leaves
+    return Structure(tree, kept), [leaves[at] for at in kept]
 
 
 def integers(name: str, field: str, value: Any) -> tuple[int, ...]:
@@ -104,31 +186,46 @@ def integers(name: str, field: str, value: Any) -> tuple[int, ...]:
     return tuple([item if isinstance(item, int) else operator.index(item) for item in items])
 
 
-def unspent(given: Any, entries: list[Tensor]) -> Any:
-    """What an in-place op returns: the caller's own list, or its entries if it was an iterator."""
-    return given if hasattr(given, "__len__") else entries
+def lasting(given: Any) -> Any:
+    """The caller's own container, or its items if it is an iterator: an in-place op returns it."""
+    return list(given) if hasattr(given, "__iter__") and not hasattr(given, "__len__") else given
 
 
-def keyed(keys: list[Any] | None, entries: Any) -> Any:
-    """A dict in place of a tuple of results, if the arguments were mappings."""
-    if keys is None or isinstance(entries, Tensor):
+def rebuilt(structure: Structure | None, entries: Any) -> Any:
+    """A result for each entry, in containers like the caller's."""
+    if structure is None:
         return entries
-    return dict(zip(keys, entries, strict=True))
+    leaves = entries
+    if len(entries) != structure.tree.size:
+        by_leaf = dict(zip(structure.leaves, entries, strict=True))
+        leaves = [by_leaf.get(at) for at in range(structure.tree.size)]
+    return trees.unflatten(structure.tree, leaves)
+
+
+def key_of(structure: Structure | None, entry: int) -> str:
+    """What follows an argument's name in an error, such as "[3]" or "['encoder']['bias']"."""
+    if structure is None or entry >= len(structure.leaves):
+        return f"[{entry}]"
+    return trees.path(structure.tree, structure.leaves[entry])
 
 
 @contextmanager
-def naming_keys(keys: Sequence[Any] | None) -> Iterator[None]:
-    """Makes an error name entries by their keys, not their positions."""
+def renaming(key: Callable[[int], str]) -> Iterator[None]:
+    """Makes an error name its entries as the caller knows them, and not by position."""
     try:
         yield
-    except (RuntimeError, TypeError, IndexError) as error:
-        if keys and error.args and isinstance(error.args[0], str):
-            named = re.sub(
-                r"(?<=\w)\[(\d+)\]",
-                lambda match: (
-                    f"[{keys[int(match[1])]!r}]" if int(match[1]) < len(keys) else match[0]
-                ),
-                error.args[0],
-            )
-            error.args = (named, *error.args[1:])
+    except (RuntimeError, TypeError, IndexError, ValueError) as error:
+        if error.args and isinstance(error.args[0], str):
+            text = re.sub(r"(?<=\w)\[(\d+)\]", lambda match: key(int(match[1])), error.args[0])
+            error.args = (text, *error.args[1:])
         raise
+
+
+def with_keys(
+    structure: Structure | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls a function of flat lists, so that its errors have the structure's keys."""
+    if structure is None or torch.compiler.is_dynamo_compiling():
+        return function(*args, **kwargs)
+    with renaming(lambda entry: key_of(structure, entry)):
+        return function(*args, **kwargs)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,6 +31,10 @@ def memory_of(tensor: Tensor) -> int:
         return tensor.untyped_storage()._cdata
     except RuntimeError:  # sparse, or wrapped by a transform
         return id(root_of(tensor))
+
+
+# How pytree takes each class of container apart, and the class under which it knows a value.
+PYTREE_NODES, pytree_kind = _pytree.SUPPORTED_NODES, _pytree._get_node_type
 
 
 def in_func_transform() -> bool:

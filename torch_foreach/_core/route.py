@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import naming_keys
+from .arguments import renaming
 from .call import HELD, LIST, NUMBERS, NUMERIC, SEQUENCES, Call, Outputs, form_of, spelled
 from .graph import load
 from .native import native
@@ -17,7 +17,8 @@ from .rewrite import only
 def run(call: Call) -> Outputs:
     """It cannot be traced by Dynamo."""
     if not isinstance(call.entries, range):  # errors should have the caller's numbers
-        with naming_keys(call.entries):
+        numbers = dict(enumerate(call.entries))
+        with renaming(lambda entry: f"[{numbers.get(entry, entry)}]"):
             return run(call._replace(entries=range(len(call.entries))))
     graph = call.graph
     result = NotImplemented if HELD in call.forms else native.run(graph.handle, *call.values)

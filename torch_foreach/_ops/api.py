@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._core.arguments import keyed, naming_keys, normalise, unspent
+from .._core.arguments import lasting, normalise, rebuilt, with_keys
 from .._core.call import TENSOR, Outputs, spelled
 from .._core.native import native
 from .._core.private_torch import constant_when_compiled
@@ -51,37 +51,41 @@ def _into(row: int, out: Any, *values: Any) -> Any:
 
 
 def _indirect(row: int, variant: int, *values: Any) -> Any:
-    """A call with iterables or mappings to unpack, or that a tracer or a mode must see."""
+    """A call with containers to unpack, or that a tracer or a mode must see."""
     op = ROWS[row]
     options, outs = values[op.inputs : len(op.fields)], values[len(op.fields) :]
     absent = [values[f] is None and op.fields[f].is_optional for f in range(op.inputs)]
     given = [0 if absent[f] else values[f] for f in range(op.inputs)] + list(outs)
-    keys, arguments = normalise(
+    written = [op.written] if variant == IN_PLACE else range(op.inputs, len(given))
+    for f in written:
+        given[f] = lasting(given[f])
+    structure, arguments = normalise(
         function_name(op, variant),
         [field.name for field in op.fields[: op.inputs]] + ["out"] * len(outs),
         [op.operands <= f < op.inputs for f in range(len(given))],
         given,
+        whole=[field.name for field in op.fields[: op.operands] if field.is_optional],
     )
-    if torch.compiler.is_dynamo_compiling():
-        outputs = _registered(op, variant, arguments, absent, options)
-    else:
-        with naming_keys(keys):
-            inputs = [None if absent[f] else arguments[f] for f in range(op.inputs)]
-            result = native.call(row, variant, *inputs, *options, *arguments[op.inputs :])
-            if result is NotImplemented:
-                outputs = _registered(op, variant, arguments, absent, options)
-            else:
-                outputs = as_outputs(result, 2 if op.name == "frexp" else 1)
+    outputs = with_keys(structure, _run, op, variant, arguments, absent, options)
 
     if variant != FUNCTIONAL:
-        targets = [op.written] if variant == IN_PLACE else range(op.inputs, len(given))
-        lists = [unspent(given[f], arguments[f]) for f in targets]
-        return lists[0] if len(lists) == 1 else tuple(lists)
+        return given[written[0]] if len(written) == 1 else tuple([given[f] for f in written])
     if op.family == "Total" or (op.fields[-1].name == "stack" and options[-1]):
         return outputs[0][0]
     if op.name == "frexp":
-        return keyed(keys, tuple(map(torch.return_types.frexp, zip(*outputs, strict=True))))
-    return keyed(keys, tuple(outputs[0]))
+        return rebuilt(structure, tuple(map(torch.return_types.frexp, zip(*outputs, strict=True))))
+    return rebuilt(structure, tuple(outputs[0]))
+
+
+def _run(
+    op: Op, variant: int, arguments: list[Any], absent: list[bool], options: Sequence[Any]
+) -> Outputs:
+    if not torch.compiler.is_dynamo_compiling():
+        inputs = [None if absent[f] else arguments[f] for f in range(op.inputs)]
+        result = native.call(op.row, variant, *inputs, *options, *arguments[op.inputs :])
+        if result is not NotImplemented:
+            return as_outputs(result, 2 if op.name == "frexp" else 1)
+    return _registered(op, variant, arguments, absent, options)
 
 
 @constant_when_compiled

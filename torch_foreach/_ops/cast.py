@@ -1,15 +1,18 @@
 """`cast`: conversions with a choice of rounding, saturation, and the formats that have no dtype."""
 
+from __future__ import annotations
+
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.arguments import keyed, tensor_lists
+from .._core.arguments import key_of, rebuilt, tensor_lists
 from .._tracing.fuse import kernel
 from .._tracing.symbol import apply
-from .library import define_composite, write_out
+from .library import define_composite, delivered
 from .random import draw_seed, noise
+from .types import Results, Tensors
 
 FLOAT4 = torch.float4_e2m1fn_x2
 
@@ -104,14 +107,14 @@ def _unpacked(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def cast(
-    self: Any,
+    self: Tensors,
     dtype: torch.dtype | Literal["tf32"],
     rounding: Literal["nearest", "zero", "stochastic"] = "nearest",
     saturate: bool | Literal["symmetric"] = False,
     *,
     generator: torch.Generator | None = None,
-    out: Any = None,
-) -> Any:
+    out: Tensors | None = None,
+) -> Results:
     """Converts each tensor to `dtype`, or to "tf32", which is kept as float32.
 
     `rounding` holds for integers too: "zero" is what `Tensor.to` does there. With `saturate`,
@@ -128,12 +131,12 @@ def cast(
         raise ValueError(f"foreach.cast: rounding cannot be {rounding!r}")
     if saturate not in (False, True, "symmetric"):
         raise ValueError(f"foreach.cast: saturate cannot be {saturate!r}")
-    keys, (tensors,) = tensor_lists("cast", ["self"], [self])
+    structure, (tensors,) = tensor_lists("cast", ["self"], [self])
     for entry, x in enumerate(tensors):
         if dtype == FLOAT4 and x.dtype != FLOAT4 and (x.dim() == 0 or x.shape[-1] % 2):
             raise RuntimeError(
-                f"foreach.cast: self[{entry}] has shape {tuple(x.shape)}, but float4 packs pairs "
-                "along the last dimension"
+                f"foreach.cast: self{key_of(structure, entry)} has shape {tuple(x.shape)}, but "
+                "float4 packs pairs along the last dimension"
             )
 
     seed = draw_seed(generator) if rounding == "stochastic" else 0
@@ -156,9 +159,7 @@ def cast(
             converted = _cast(group, dtype=dtype, saturate=saturate, is_float=bool(kind), **common)
         for entry, result in zip(entries, converted, strict=True):
             results[entry] = result
-    if out is None:
-        return keyed(keys, tuple(results))
-    return write_out("cast", keyed(keys, results), out)
+    return delivered("cast", rebuilt(structure, tuple(results)), out)
 
 
 def _registered_cast(
@@ -169,10 +170,8 @@ def _registered_cast(
     *,
     symmetric: bool = False,
     tf32: bool = False,
-) -> list[Tensor]:
-    return list(
-        cast(self, "tf32" if tf32 else dtype, rounding, "symmetric" if symmetric else saturate)
-    )
+) -> Results:
+    return cast(self, "tf32" if tf32 else dtype, rounding, "symmetric" if symmetric else saturate)
 
 
 define_composite(

@@ -1,15 +1,18 @@
 """Gradient clipping, with the signatures of `torch.nn.utils`."""
 
-from collections.abc import Iterable, Mapping
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core.arguments import lasting, tensor_lists
 from .._tracing.fuse import kernel
 from .api import FUNCTIONS
+from .types import Tensors
 
-Tensors = Tensor | Iterable[Tensor] | Mapping[Any, Tensor]
+_PLAIN = {Tensor, torch.nn.Parameter}
 
 
 def clip_factor(total_norm: Any, max_norm: Any) -> Any:
@@ -27,14 +30,15 @@ def check_bound(caller: str, name: str, bound: float) -> float:
     return float(bound)
 
 
-def _listed(tensors: Tensors) -> list[Tensor]:
-    if isinstance(tensors, (Mapping, torch.nn.ParameterDict)):
-        return list(tensors.values())
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+def _listed(tensors: Any) -> Any:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
 
 
-def _gradients(parameters: Tensors) -> list[Tensor]:
-    return [grad for parameter in _listed(parameters) if (grad := parameter.grad) is not None]
+def _gradients(caller: str, parameters: Any) -> list[Tensor]:
+    parameters = lasting(_listed(parameters))
+    if type(parameters) is not list or not set(map(type, parameters)) <= _PLAIN:
+        (parameters,) = tensor_lists(caller, ["parameters"], [parameters])[1]
+    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
 
 
 def _stored(grad: Tensor) -> Tensor:
@@ -50,7 +54,7 @@ def _scale(grads: list[Tensor], max_norm: float, total_norm: Tensor) -> None:
 
 
 def get_total_norm(
-    tensors: Tensors,
+    tensors: Tensor | Tensors,
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
@@ -67,15 +71,15 @@ def get_total_norm(
 
 
 def clip_grads_with_norm_(
-    parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
+    parameters: Tensor | Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """Scales the gradients by `min(1, max_norm / (total_norm + 1e-6))`."""
     max_norm = check_bound("clip_grads_with_norm_", "max_norm", max_norm)
-    _scale(_gradients(parameters), max_norm, total_norm)
+    _scale(_gradients("clip_grads_with_norm_", parameters), max_norm, total_norm)
 
 
 def clip_grad_norm_(
-    parameters: Tensors,
+    parameters: Tensor | Tensors,
     max_norm: float,
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
@@ -83,14 +87,17 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales the gradients so that their total norm is at most `max_norm`; returns it as it was."""
     max_norm = check_bound("clip_grad_norm_", "max_norm", max_norm)
-    grads = _gradients(parameters)
+    grads = _gradients("clip_grad_norm_", parameters)
     total_norm = get_total_norm(grads, norm_type, error_if_nonfinite)
     _scale(grads, max_norm, total_norm)
     return total_norm
 
 
-def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
+def clip_grad_value_(
+    parameters: Tensor | Tensors, clip_value: float, foreach: bool | None = None
+) -> None:
     """Holds each element of each gradient within `[-clip_value, clip_value]`."""
     bound = check_bound("clip_grad_value_", "clip_value", clip_value)
     with torch.no_grad():
-        FUNCTIONS["clamp_"](list(map(_stored, _gradients(parameters))), -bound, bound)
+        grads = _gradients("clip_grad_value_", parameters)
+        FUNCTIONS["clamp_"](list(map(_stored, grads)), -bound, bound)

@@ -5,19 +5,31 @@ from typing import Any
 
 import torch
 
+from .._core.arguments import tensor_lists
 from .api import FUNCTIONS
 
 LIBRARY = torch.library.Library("foreach", "FRAGMENT")
 
 
-def define_composite(schema: str, kernel: Callable[..., Any]) -> None:
+def define_composite(schema: str, function: Callable[..., Any]) -> None:
     """Registers an op that only calls other ops, and so needs no derivative or fake kernel."""
+    name, returns = schema.partition("(")[0], not schema.endswith("-> ()")
+    takes_list = schema.partition("(")[2].startswith("Tensor")
+
+    def kernel(*arguments: Any, **named: Any) -> Any:
+        if takes_list:  # a schema's `Tensor[]` has no None
+            tensor_lists(name, ["self"], arguments[:1], whole=["self"])
+        results = function(*arguments, **named)
+        return list(results) if returns else None
+
     LIBRARY.define(schema)
-    LIBRARY.impl(schema.partition("(")[0], kernel, "CompositeImplicitAutograd")
+    LIBRARY.impl(name, kernel, "CompositeImplicitAutograd")
 
 
-def write_out(name: str, results: Any, out: Any) -> Any:
-    """Copies finished results to `out`, under the rules of every other op's `out=`."""
+def delivered(name: str, results: Any, out: Any) -> Any:
+    """Finished results, or else `out` with a copy of them, under the rules of every op's `out=`."""
+    if out is None:
+        return results
     if torch.compiler.is_dynamo_compiling():
         return FUNCTIONS["clone"](results, out=out)
     try:

@@ -1,6 +1,8 @@
 """Random ops. A call draws one seed from torch's generator; every value then follows from that
 seed, the entry and the element's row-major position."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,13 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.arguments import keyed, normalise, tensor_lists, unspent
+from .._core.arguments import (
+    Structure,
+    key_of,
+    lasting,
+    normalise,
+    rebuilt,
+    tensor_lists,
+    with_keys,
+)
 from .._core.call import NUMBER, SEQUENCES, form_of
 from .._core.private_torch import has_values
 from .._tracing.fuse import kernel
 from .._tracing.symbol import Symbol, apply
 from .api import FUNCTIONS
-from .library import define_composite, write_out
+from .library import define_composite, delivered
+from .types import Results, Scalars, Tensors, Written
 
 
 def draw_seed(generator: torch.Generator | None) -> Tensor:
@@ -91,36 +102,52 @@ def _require(
 
 def _floats(
     name: str, self: Any, scalars: dict[str, Any], checks: bool = True
-) -> tuple[Any, list[Tensor], list[Any]]:
-    """The keys if any, the tensors, and the scalars in the engine's forms."""
-    keys, (tensors,) = tensor_lists(name, ["self"], [self])
+) -> tuple[Structure | None, list[Tensor], list[Any]]:
+    """The structure, the tensors, and the scalars in the engine's forms."""
+    structure, (tensors,) = tensor_lists(name, ["self"], [self])
     values = list(scalars.values())
     if not all([type(value) in (int, float) for value in values]):
         flags = [False] + [True] * len(values)
-        values = normalise(name, ["self", *scalars], flags, [keyed(keys, tensors), *values])[1][1:]
+        given = [rebuilt(structure, tensors), *values]
+        structure, (tensors, *values) = normalise(name, ["self", *scalars], flags, given)
     for dtype in {x.dtype for x in tensors}:
         if checks and not dtype.is_floating_point and not dtype.is_complex:
-            entry = [x.dtype for x in tensors].index(dtype)
-            raise RuntimeError(f"foreach.{name}: self[{entry}] is {dtype}, not a float")
-    return keys, tensors, values
+            key = key_of(structure, [x.dtype for x in tensors].index(dtype))
+            raise RuntimeError(f"foreach.{name}: self{key} is {dtype}, not a float")
+    return structure, tensors, values
+
+
+def _draw(
+    function: Any,
+    structure: Structure | None,
+    tensors: list[Tensor],
+    generator: Any,
+    **scalars: Any,
+) -> Any:
+    seed, entries = draw_seed(generator), list(range(len(tensors)))
+    return with_keys(structure, function, tensors, **scalars, seed=seed, entry=entries)
 
 
 def _fill(
-    function: Any, keys: Any, tensors: list[Tensor], scalars: dict[str, Any], generator: Any
+    function: Any,
+    structure: Structure | None,
+    tensors: list[Tensor],
+    generator: Any,
+    **scalars: Any,
 ) -> None:
     dtypes = {x.dtype for x in tensors}
     if any([dtype.is_complex for dtype in dtypes]):
         tensors = [torch.view_as_real(x) if x.is_complex() else x for x in tensors]
     wide = torch.float64 in dtypes or torch.complex128 in dtypes
-    entries = list(range(len(tensors)))
-    function(keyed(keys, tensors), **scalars, wide=wide, seed=draw_seed(generator), entry=entries)
+    _draw(function, structure, tensors, generator, **scalars, wide=wide)
 
 
 def uniform_(
-    self: Any, from_: Any = 0, to: Any = 1, *, generator: torch.Generator | None = None
-) -> Any:
+    self: Written, from_: Scalars = 0, to: Scalars = 1, *, generator: torch.Generator | None = None
+) -> Written:
     """Fills each tensor with values that are uniform in `[from_, to)`, and returns the list."""
-    keys, tensors, bounds = _floats("uniform_", self, {"from_": from_, "to": to})
+    self = lasting(self)
+    structure, tensors, bounds = _floats("uniform_", self, {"from_": from_, "to": to})
     top = min(
         [torch.finfo(dtype).max for dtype in {x.dtype for x in tensors}] + [sys.float_info.max]
     )
@@ -130,73 +157,70 @@ def uniform_(
         "from_ must be at most to, with both and their distance finite in every entry's dtype",
         bounds,
     )
-    _fill(_uniform_, keys, tensors, {"from_": bounds[0], "to": bounds[1]}, generator)
-    return unspent(self, tensors)
+    _fill(_uniform_, structure, tensors, generator, from_=bounds[0], to=bounds[1])
+    return self
 
 
 def normal_(
-    self: Any, mean: Any = 0, std: Any = 1, *, generator: torch.Generator | None = None
-) -> Any:
+    self: Written, mean: Scalars = 0, std: Scalars = 1, *, generator: torch.Generator | None = None
+) -> Written:
     """Fills each tensor with normally distributed values, and returns the list."""
-    keys, tensors, (mean, std) = _floats("normal_", self, {"mean": mean, "std": std})
-    _require("normal_", lambda std: std >= 0, "std must not be negative or NaN", [std])
+    self = lasting(self)
+    structure, tensors, (centre, spread) = _floats("normal_", self, {"mean": mean, "std": std})
+    _require("normal_", lambda std: std >= 0, "std must not be negative or NaN", [spread])
     if any([dtype.is_complex for dtype in {x.dtype for x in tensors}]):
         # The two parts of a complex number share its variance.
-        each = (
-            std
-            if form_of(std) in SEQUENCES or (isinstance(std, Tensor) and std.dim())
-            else [std] * len(tensors)
-        )
-        std = [s * 0.5**0.5 if x.is_complex() else s for x, s in zip(tensors, each, strict=True)]
-    _fill(_normal_, keys, tensors, {"mean": mean, "std": std}, generator)
-    return unspent(self, tensors)
+        varies = form_of(spread) in SEQUENCES or (isinstance(spread, Tensor) and spread.dim())
+        pairs = zip(tensors, spread if varies else [spread] * len(tensors), strict=True)
+        spread = [s * 0.5**0.5 if x.is_complex() else s for x, s in pairs]
+    _fill(_normal_, structure, tensors, generator, mean=centre, std=spread)
+    return self
 
 
 def _dropout_arguments(
     name: str, self: Any, p: Any, training: bool
-) -> tuple[Any, list[Tensor], Any]:
-    keys, tensors, (p,) = _floats(name, self, {"p": p}, checks=training)
+) -> tuple[Structure | None, list[Tensor], Any]:
+    structure, tensors, (p,) = _floats(name, self, {"p": p}, checks=training)
     _require(name, lambda p: (p >= 0) & (p <= 1), "p must be between 0 and 1", [p], ValueError)
-    return keyed(keys, tensors), tensors, p
+    return structure, tensors, p
 
 
 def dropout(
-    self: Any,
-    p: Any = 0.5,
+    self: Tensors,
+    p: Scalars = 0.5,
     training: bool = True,
     *,
     generator: torch.Generator | None = None,
-    out: Any = None,
-) -> Any:
+    out: Tensors | None = None,
+) -> Results:
     """Zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`.
 
     Backward draws the mask again from its seed, so no mask is stored.
     """
-    source, tensors, p = _dropout_arguments("dropout", self, p, training)
+    structure, tensors, p = _dropout_arguments("dropout", self, p, training)
     if training:
-        results = _dropout(source, p=p, seed=draw_seed(generator), entry=list(range(len(tensors))))
+        results = _draw(_dropout, structure, tensors, generator, p=p)
     else:
-        results = FUNCTIONS["clone"](source)
-    return results if out is None else write_out("dropout", results, out)
+        results = FUNCTIONS["clone"](tensors)
+    return delivered("dropout", rebuilt(structure, results), out)
 
 
 def dropout_(
-    self: Any, p: Any = 0.5, training: bool = True, *, generator: torch.Generator | None = None
-) -> Any:
+    self: Written,
+    p: Scalars = 0.5,
+    training: bool = True,
+    *,
+    generator: torch.Generator | None = None,
+) -> Written:
     """`dropout` in place. Returns the list."""
-    source, tensors, p = _dropout_arguments("dropout_", self, p, training)
+    self = lasting(self)
+    structure, tensors, p = _dropout_arguments("dropout_", self, p, training)
     if training:
-        _dropout_(source, p=p, seed=draw_seed(generator), entry=list(range(len(tensors))))
-    return unspent(self, tensors)
+        _draw(_dropout_, structure, tensors, generator, p=p)
+    return self
 
 
 def _register() -> None:
-    def returning_nothing(function: Callable[..., Any]) -> Callable[..., None]:
-        def run(*arguments: Any, **named: Any) -> None:
-            function(*arguments, **named)
-
-        return run
-
     tail, drops = "*, Generator? generator=None", "float p=0.5, bool training=True"
     for function, scalars in {
         uniform_: "float from_=0, float to=1",
@@ -204,11 +228,8 @@ def _register() -> None:
         dropout_: drops,
     }.items():
         schema = f"{function.__name__}(Tensor(a!)[] self, {scalars}, {tail}) -> ()"
-        define_composite(schema, returning_nothing(function))
-    define_composite(
-        f"dropout(Tensor[] self, {drops}, {tail}) -> Tensor[]",
-        lambda *arguments, **named: list(dropout(*arguments, **named)),
-    )
+        define_composite(schema, function)
+    define_composite(f"dropout(Tensor[] self, {drops}, {tail}) -> Tensor[]", dropout)
 
 
 _register()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core.arguments import keyed, naming_keys, normalise
+from .._core.arguments import Structure, normalise, rebuilt, with_keys
 from .._core.call import Call
 from .._core.graph import Graph, load
 from .._core.native import native
@@ -16,7 +16,7 @@ from .._core.private_torch import constant_when_compiled, never_compiled
 from .._core.route import fixed, run, run_registered, traceable
 from .._core.staging import staging_of
 from . import captures
-from .beyond import SEED
+from .beyond import ENTRY, SEED
 from .listing import Listing, listing
 from .symbol import FuseError, Symbol
 from .trace import SYMBOLIC, Slot, Traced, call_with, trace, with_scalar_maths
@@ -121,8 +121,8 @@ def _flat_key(slots: tuple[Slot, ...]) -> tuple[Any, ...]:
     return tuple(item for name, value in slots for item in ((name, value) if name else (value,)))
 
 
-def _packed(packing: str, keys: list[Any] | None, outputs: Sequence[Any]) -> Any:
-    lists = tuple([keyed(keys, tuple(output)) for output in outputs])
+def _packed(packing: str, structure: Structure | None, outputs: Sequence[Any]) -> Any:
+    lists = tuple([rebuilt(structure, tuple(output)) for output in outputs])
     return None if packing == "none" else lists[0] if packing == "one" else lists
 
 
@@ -131,29 +131,32 @@ def _holds_tensors(value: Any, needing_grad: bool = False) -> bool:
     return any([isinstance(x, Tensor) and (x.requires_grad or not needing_grad) for x in items])
 
 
-def _completed(values: list[Any], numbers: Sequence[Any], draws: bool = False) -> list[Any]:
-    """With the arguments that the trace has added."""
-
-    def supplied(number: Any) -> Any:
-        if not isinstance(number, str):
-            return number
-        if number == SEED:
-            return torch.randint(2**62, (), device="cpu") if draws else 0
-        return torch.arange(len(values[0]), device="cpu")
-
-    return [*values, *[supplied(number) for number in numbers]]
+def _arguments(
+    given: list[Any], is_ours: bool, text: str, numbers: Sequence[Any], draws: bool
+) -> tuple[Structure | None, list[Any]]:
+    """In the engine's forms, with those that the trace has added. Our own callers skip nothing."""
+    name, labels, scalars = _fields(text)
+    added = [0 if isinstance(number, str) else number for number in numbers]
+    structure, values = normalise(name, labels, scalars, given + added, labels if is_ours else ())
+    for a, number in enumerate(numbers, len(given)):
+        if number == SEED and draws:
+            values[a] = torch.randint(2**62, (), device="cpu")
+        elif number == ENTRY:
+            values[a] = torch.arange(len(Call.of(text, values).entries), device="cpu")
+    return structure, values
 
 
 def _run_indirectly(
     values: list[Any],
+    is_ours: bool,
     text: str,
     packing: str,
     numbers: Sequence[Any],
     augmented: tuple[int, ...],
     stops_gradients: bool,
 ) -> Any:
-    name, labels, scalars = _fields(text)
-    keys, values = normalise(name, labels, scalars, _completed(values, numbers, draws=True))
+    name, labels, _ = _fields(text)
+    structure, values = _arguments(values, is_ours, text, numbers, draws=True)
     for a in augmented:
         if _holds_tensors(values[a]):
             raise FuseError(
@@ -166,11 +169,8 @@ def _run_indirectly(
             f"cannot fuse {name}: its body turns gradients off, and an argument requires one; "
             "put torch.no_grad() around the call"
         )
-    call = traceable(text, values)
-    if is_dynamo_compiling():
-        return _packed(packing, keys, run_registered(call))
-    with naming_keys(keys):
-        return _packed(packing, keys, run(call))
+    runner = run_registered if is_dynamo_compiling() else run
+    return _packed(packing, structure, with_keys(structure, runner, traceable(text, values)))
 
 
 def _guard_captures(owner: _Owner, capturer: Any) -> bool:
@@ -185,14 +185,14 @@ def _guard_captures(owner: _Owner, capturer: Any) -> bool:
 def _run_plainly(function: Any, slots: tuple[Slot, ...], values: list[Any]) -> Any:
     """Entry by entry, which Dynamo can follow whatever the function captures."""
     count = len(values)
-    keys, values = normalise("fused", ["argument"] * count, [False] * count, values)
+    structure, values = normalise("fused", ["argument"] * count, [False] * count, values)
     call = Call.of("", values)
     rows = [call_with(function, slots, call.arguments(entry)) for entry in call.entries]
     if not rows or rows[0] is None:
         return None
     if isinstance(rows[0], (tuple, list)):
-        return _packed("tuple", keys, list(zip(*rows, strict=True)))
-    return _packed("one", keys, [rows])
+        return _packed("tuple", structure, list(zip(*rows, strict=True)))
+    return _packed("one", structure, [rows])
 
 
 @constant_when_compiled
@@ -216,7 +216,7 @@ def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Fi
         draws = SEED in traced.numbers
         if not (is_tuple_of_one or traced.augmented or traced.stops_gradients or draws):
             traces[_flat_key(slots)] = (traced.graph.handle, *traced.numbers)
-        return _run_indirectly(values, traced.graph.text, *traced[1:])
+        return _run_indirectly(values, is_ours, traced.graph.text, *traced[1:])
 
     @never_compiled
     def run_eagerly(lists: tuple[Any, ...], scalars: dict[str, Any]) -> Any:
@@ -227,7 +227,7 @@ def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Fi
             return function(*lists, **scalars)
         slots, values = _split(lists, scalars)
         if _guard_captures(owner, capturer):
-            return _run_indirectly(values, *_traced(owner, slots))
+            return _run_indirectly(values, is_ours, *_traced(owner, slots))
         return run_eagerly(lists, scalars) if is_ours else _run_plainly(function, slots, values)
 
     @functools.wraps(function)
@@ -241,8 +241,7 @@ def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Fi
     def call_for(lists: tuple[Any, ...], scalars: dict[str, Any], draws: bool = False) -> Call:
         slots, values = _split(lists, scalars)
         graph, _, numbers, *_ = variants.get(slots)
-        values = normalise(*_fields(graph.text), _completed(values, numbers, draws))[1]
-        return Call.of(graph.text, values)
+        return Call.of(graph.text, _arguments(values, is_ours, graph.text, numbers, draws)[1])
 
     def program(*lists: Any, **scalars: Any) -> Listing:
         return listing(call_for(lists, scalars))

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.arguments import keyed, naming_keys, tensor_lists
+from ..._core.arguments import rebuilt, tensor_lists, with_keys
 from ..._core.explain import note_handover
 from ..._core.native import native
 from ..._core.private_torch import below_autograd, in_forward_mode, in_func_transform
 from ..._core.route import fixed
-from ..library import LIBRARY, write_out
+from ..library import LIBRARY, delivered
 
 Lists = Sequence[Sequence[Tensor]]
 Runner = Callable[[Lists, Sequence[Any]], Sequence[Tensor]]
@@ -26,6 +26,10 @@ class Outline(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+
+
+def _is_absent(tensors: Any) -> bool:
+    return type(tensors) is tuple and not tensors
 
 
 class Routine:
@@ -62,23 +66,28 @@ class Routine:
         self._register()
 
     def __call__(self, lists: Sequence[Any], options: Sequence[Any], out: Any = None) -> Any:
-        """The list API's way in. The lists may be any iterables, or mappings."""
+        """The list API's way in. The lists may be any containers."""
         compiling = torch.compiler.is_dynamo_compiling()
         if not compiling and (out is None or (type(out) in (list, tuple) and out)):
             results = native.routine(self.name, self.names, tuple(lists), options, out or (), False)
             if results is not NotImplemented:
                 return out or self._completed(results, lists, options)
-        keys, lists = tensor_lists(self.name, self.names, lists)
-        if compiling:
-            results = self._operator(lists, [fixed(option) for option in options])
-        else:
-            with naming_keys(keys):
-                if native.is_observed():
-                    results = self._operator(lists, options)
-                else:
-                    results = self._with_autograd(self._kernel, lists, options)
-        results = keyed(keys if self.returns != "Tensor" else None, tuple(results))
-        return results if out is None else write_out(self.name, results, out)
+        # One tensor, or an empty tuple that stands for no list, is matched with nothing.
+        lists = list(lists)
+        given = [k for k, x in enumerate(lists) if not self._single[k] and not _is_absent(x)]
+        names = [self.names[k] for k in given]
+        structure, flat = tensor_lists(self.name, names, [lists[k] for k in given])
+        for k, tensors in zip(given, flat, strict=True):
+            lists[k] = tensors
+        results = tuple(with_keys(structure, self._run, lists, options))
+        return delivered(
+            self.name, results if self.returns == "Tensor" else rebuilt(structure, results), out
+        )
+
+    def _run(self, lists: Lists, options: Sequence[Any]) -> Sequence[Tensor]:
+        if torch.compiler.is_dynamo_compiling() or native.is_observed():
+            return self._operator(lists, [fixed(option) for option in options])
+        return self._with_autograd(self._kernel, lists, options)
 
     def _kernel(self, lists: Lists, options: Sequence[Any]) -> Sequence[Tensor]:
         results = native.routine(self.name, self.names, tuple(lists), options, (), True)
@@ -136,7 +145,7 @@ class Routine:
         def kernel(run: Runner) -> Callable[..., Any]:
             def boxed(*arguments: Any) -> Any:
                 lists, options = unboxed(arguments)
-                results = run(tensor_lists(self.name, self.names, lists)[1], options)
+                results = run(tensor_lists(self.name, self.names, lists, self.names)[1], options)
                 return results[0] if self.returns == "Tensor" else list(results)
 
             return boxed

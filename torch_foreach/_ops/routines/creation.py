@@ -1,20 +1,29 @@
 """Lists of new tensors: allocated in one call, and then filled in one pass."""
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core.arguments import keyed, normalise, tensor_lists
+from ..._core.arguments import (
+    Structure,
+    entries_of,
+    key_of,
+    normalise,
+    rebuilt,
+    tensor_lists,
+    with_keys,
+)
 from ..._core.native import native
+from ..._core.trees import is_container
 from ..api import FUNCTIONS
-from ..library import define_composite, write_out
-
-Device = torch.device | str | int | None
-DType = torch.dtype | None
+from ..library import define_composite, delivered
+from ..types import Device, Results, Scalars, Shapes, Tensors
 
 
 def _is_direct(dtype: Any, device: Device) -> bool:
@@ -24,71 +33,88 @@ def _is_direct(dtype: Any, device: Device) -> bool:
     return on_cpu and isinstance(dtype, torch.dtype | None)
 
 
-def _completed(name: str, made: Any, sources: Sequence[Any], make: Callable[[Any], Tensor]) -> Any:
+def _completed(
+    name: str,
+    structure: Structure | None,
+    made: Any,
+    sources: Sequence[Any],
+    make: Callable[[Any], Tensor],
+) -> Any:
     """Has PyTorch make whatever the kernel did not, or say why it cannot be made."""
     if type(made) is tuple:
-        return made
+        return rebuilt(structure, made)
     if torch.compiler.is_dynamo_compiling():
-        return tuple([make(source) for source in sources])
+        return rebuilt(structure, tuple([make(source) for source in sources]))
     results = made if type(made) is list else [None] * len(sources)
     for entry, source in enumerate(sources):
         try:
             results[entry] = make(source) if results[entry] is None else results[entry]
         except (RuntimeError, TypeError) as error:
-            error.args = (f"foreach.{name}: entry {entry}: {error}",)
+            key = entry if structure is None else key_of(structure, entry)
+            error.args = (f"foreach.{name}: entry {key}: {error}",)
             raise
-    return tuple(results)
+    return rebuilt(structure, tuple(results))
 
 
 def _finished(name: str, results: Any, requires_grad: bool, out: Any = None) -> Any:
-    if out is not None:
-        results = write_out(name, results, out)
+    results = delivered(name, results, out)
     if requires_grad:
-        for tensor in results.values() if isinstance(results, Mapping) else results:
+        for tensor in entries_of(results)[1]:
             tensor.requires_grad_()
     return results
 
 
-def _widest(dtype: DType, out: Any) -> DType:
+def _widest(dtype: torch.dtype | None, out: Any) -> torch.dtype | None:
     """As in PyTorch, `out` gives the dtype if none is named. Of several, the widest serves."""
-    if dtype is not None or not isinstance(out, (list, tuple, Mapping)):
+    if dtype is not None or not is_container(out) or isinstance(out, Iterator):
         return dtype
-    outs = out.values() if isinstance(out, Mapping) else out
-    dtypes = [x.dtype for x in outs if isinstance(x, Tensor)]
+    dtypes = [x.dtype for x in entries_of(out)[1] if isinstance(x, Tensor)]
     return functools.reduce(torch.promote_types, dtypes) if dtypes else None
 
 
-def _shapes(shapes: Any) -> tuple[list[Any] | None, list[Any]]:
-    if isinstance(shapes, Mapping):
-        return list(shapes.keys()), list(shapes.values())
-    return None, list(shapes)
+def _holds_shapes(value: Any) -> bool:
+    """A sequence of sizes is one shape, and so a leaf."""
+    if isinstance(value, (tuple, list)):
+        return len(value) > 0 and (value[0] is None or is_container(value[0]))
+    return is_container(value) and not isinstance(value, range)
 
 
-def _empty(name: str, shapes: Any, dtype: DType, device: Device) -> Any:
-    keys, shapes = _shapes(shapes)
-    shapes = [(shape,) if isinstance(shape, int) else shape for shape in shapes]
-    made = None
-    if _is_direct(dtype, device) and set(map(type, shapes)) <= {tuple, list, torch.Size}:
-        options = list(chain(*shapes)), list(map(len, shapes)), dtype or torch.get_default_dtype()
-        made = native.routine("empty", (), (), options, (), True)
-    make = functools.partial(torch.empty, dtype=dtype, device=device)
-    return keyed(keys, _completed(name, made, shapes, make))
+def _allocated(shapes: Sequence[Any], dtype: torch.dtype | None) -> Any:
+    """The kernel's results, if it can read these shapes."""
+    if not set(map(type, shapes)) <= {tuple, list, torch.Size}:
+        return NotImplemented
+    options = list(chain(*shapes)), list(map(len, shapes)), dtype or torch.get_default_dtype()
+    return native.routine("empty", (), (), options, (), True)
 
 
-def _empty_like(name: str, like: Any, dtype: DType, device: Device, memory_format: Any) -> Any:
-    made, keys = None, None
-    direct = _is_direct(dtype, None) and device is None and memory_format == torch.preserve_format
-    if not direct or type(like) not in (list, tuple):
-        keys, (like,) = tensor_lists(name, ["self"], [like])
-    if direct:
-        made = native.routine("empty_like", ("self",), (like,), (dtype,), (), True)
+def _empty(name: str, shapes: Any, dtype: torch.dtype | None, device: Device) -> Any:
+    direct, structure, made = _is_direct(dtype, device), None, NotImplemented
+    if direct and type(shapes) in (list, tuple):
+        made = _allocated(shapes, dtype)
     if made is NotImplemented:
-        tensor_lists(name, ["self"], [like])
+        structure, shapes = entries_of(shapes, _holds_shapes)
+        shapes = [(shape,) if isinstance(shape, int) else shape for shape in shapes]
+        made = _allocated(shapes, dtype) if direct else None
+    make = functools.partial(torch.empty, dtype=dtype, device=device)
+    return _completed(name, structure, made, shapes, make)
+
+
+def _empty_like(
+    name: str, like: Any, dtype: torch.dtype | None, device: Device, memory_format: Any
+) -> Any:
+    def allocated() -> Any:
+        return native.routine("empty_like", ("self",), (like,), (dtype,), (), True)
+
+    direct = _is_direct(dtype, None) and device is None and memory_format == torch.preserve_format
+    structure, made = None, allocated() if direct else NotImplemented
+    if made is NotImplemented:
+        structure, (like,) = tensor_lists(name, ["self"], [like])
+        made = allocated() if direct else None
     memory_format = None if memory_format == torch.preserve_format else memory_format  # for sparse
     make = functools.partial(
         torch.empty_like, dtype=dtype, device=device, memory_format=memory_format
     )
-    return keyed(keys, _completed(name, made, like, make))
+    return _completed(name, structure, made, like, make)
 
 
 def _dtype_of(value: Any) -> torch.dtype:
@@ -104,13 +130,13 @@ def _dtype_of(value: Any) -> torch.dtype:
 
 
 def zeros(
-    shapes: Any,
+    shapes: Shapes,
     *,
-    dtype: DType = None,
+    dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Tensors | None = None,
+) -> Results:
     """A tensor of zeros for each shape.
 
     >>> fe.zeros([(2,), (1, 1)])
@@ -121,104 +147,107 @@ def zeros(
 
 
 def ones(
-    shapes: Any,
+    shapes: Shapes,
     *,
-    dtype: DType = None,
+    dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Tensors | None = None,
+) -> Results:
     """A tensor of ones for each shape."""
     results = _empty("ones", shapes, _widest(dtype, out), device)
     return _finished("ones", FUNCTIONS["fill_"](results, 1), requires_grad, out)
 
 
 def full(
-    shapes: Any,
-    fill_value: Any,
+    shapes: Shapes,
+    fill_value: Scalars,
     *,
-    dtype: DType = None,
+    dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Tensors | None = None,
+) -> Results:
     """A tensor for each shape, filled with a scalar."""
-    keys, (value,) = normalise("full", ["fill_value"], [True], [fill_value])
+    structure, value = entries_of(fill_value) if is_container(fill_value) else (None, fill_value)
+    (value,) = with_keys(structure, normalise, "full", ["fill_value"], [True], [value])[1]
     results = _empty("full", shapes, _widest(dtype, out) or _dtype_of(value), device)
-    fill_value = keyed(keys, value)
+    fill_value = rebuilt(structure, value)
     return _finished("full", FUNCTIONS["fill_"](results, fill_value), requires_grad, out)
 
 
 def eye(
-    sizes: Any,
+    sizes: Shapes,
     *,
-    dtype: DType = None,
+    dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
-    out: Any = None,
-) -> Any:
+    out: Tensors | None = None,
+) -> Results:
     """An identity matrix for each size, which is a number or a pair of rows and columns."""
-    keys, sizes = _shapes(sizes)
+    structure, entries = entries_of(sizes, _holds_shapes)
     dtype = _widest(dtype, out)
-    pairs = [tuple(n) if isinstance(n, (tuple, list)) else (n, n) for n in sizes]
+    pairs = [tuple(n) if isinstance(n, (tuple, list)) else (n, n) for n in entries]
     if not all([len(pair) == 2 for pair in pairs]):
         raise TypeError("foreach.eye: each of sizes must be a number or a pair")
     made = None
     if _is_direct(dtype, device):
         options = list(chain(*pairs)), dtype or torch.get_default_dtype()
         made = native.routine("eye", (), (), options, (), True)
-    results = _completed("eye", made, pairs, lambda n: torch.eye(*n, dtype=dtype, device=device))
-    return _finished("eye", keyed(keys, results), requires_grad, out)
+    results = _completed(
+        "eye", structure, made, pairs, lambda n: torch.eye(*n, dtype=dtype, device=device)
+    )
+    return _finished("eye", results, requires_grad, out)
 
 
 def empty_like(
-    self: Any,
+    self: Tensors,
     *,
-    dtype: DType = None,
+    dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
     memory_format: torch.memory_format = torch.preserve_format,
-) -> Any:
+) -> Results:
     """An uninitialised tensor like each one."""
     results = _empty_like("empty_like", self, dtype, device, memory_format)
     return _finished("empty_like", results, requires_grad)
 
 
 def zeros_like(
-    self: Any,
+    self: Tensors,
     *,
-    dtype: DType = None,
+    dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
     memory_format: torch.memory_format = torch.preserve_format,
-) -> Any:
+) -> Results:
     """A tensor of zeros like each one."""
     results = _empty_like("zeros_like", self, dtype, device, memory_format)
     return _finished("zeros_like", FUNCTIONS["zero_"](results), requires_grad)
 
 
 def ones_like(
-    self: Any,
+    self: Tensors,
     *,
-    dtype: DType = None,
+    dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
     memory_format: torch.memory_format = torch.preserve_format,
-) -> Any:
+) -> Results:
     """A tensor of ones like each one."""
     results = _empty_like("ones_like", self, dtype, device, memory_format)
     return _finished("ones_like", FUNCTIONS["fill_"](results, 1), requires_grad)
 
 
 def full_like(
-    self: Any,
-    fill_value: Any,
+    self: Tensors,
+    fill_value: Scalars,
     *,
-    dtype: DType = None,
+    dtype: torch.dtype | None = None,
     device: Device = None,
     requires_grad: bool = False,
     memory_format: torch.memory_format = torch.preserve_format,
-) -> Any:
+) -> Results:
     """A tensor like each one, filled with a scalar."""
     results = _empty_like("full_like", self, dtype, device, memory_format)
     return _finished("full_like", FUNCTIONS["fill_"](results, fill_value), requires_grad)
@@ -234,10 +263,7 @@ def _register() -> None:
         if sum(ranks) != len(sizes) or min(ranks, default=0) < 0:
             raise ValueError(f"foreach.{function.__name__}: the ranks do not fit the sizes")
         remaining = iter(sizes)
-        return list(function([tuple(islice(remaining, rank)) for rank in ranks], *rest, **named))
-
-    def directly(function: Any, *arguments: Any, **named: Any) -> Any:
-        return list(function(*arguments, **named))
+        return function([tuple(islice(remaining, rank)) for rank in ranks], *rest, **named)
 
     shapes, value = "SymInt[] sizes, int[] ranks", ", Scalar fill_value"
     for function, arguments in {
@@ -250,7 +276,7 @@ def _register() -> None:
         ones_like: "Tensor[] self",
         full_like: "Tensor[] self" + value,
     }.items():
-        kernel = functools.partial(from_shapes if shapes in arguments else directly, function)
+        kernel = functools.partial(from_shapes, function) if shapes in arguments else function
         define_composite(f"{function.__name__}({arguments}, {options}", kernel)
 
 

@@ -1,17 +1,20 @@
 """flatten, unflatten, flip, pad and take."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ..._core.arguments import integers, keyed, tensor_lists
+from ..._core.arguments import integers, rebuilt, tensor_lists
 from ..api import FUNCTIONS
-from ..library import write_out
+from ..library import delivered
+from ..types import Results, Scalars, Tensors
 from .base import Routine
 from .creation import ones_like
 
@@ -103,7 +106,9 @@ _FLATTEN, _UNFLATTEN = _Flatten("flatten"), _Unflatten("unflatten")
 _FLIP, _PAD, _TAKE = _Flip("flip"), _Pad("pad"), _Take("take")
 
 
-def flatten(self: Any, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+def flatten(
+    self: Tensors, dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
     """Packs the list into one 1-D tensor, each entry in row-major order.
 
     Its dtype is `dtype`, or else that of a float `out`, or else what the entries promote to.
@@ -122,7 +127,7 @@ def flatten(self: Any, dtype: torch.dtype | None = None, *, out: Tensor | None =
     return _FLATTEN((self,), (dtype or out.dtype,), [out])[0]
 
 
-def unflatten(flat: Tensor, like: Any, *, out: Any = None) -> Any:
+def unflatten(flat: Tensor, like: Tensors, *, out: Tensors | None = None) -> Results:
     """Copies a 1-D tensor into tensors with the shapes, dtypes and formats of `like`.
 
     `unflatten(flat, params, out=params)` loads it into a model.
@@ -132,14 +137,19 @@ def unflatten(flat: Tensor, like: Any, *, out: Any = None) -> Any:
     return _UNFLATTEN(([flat], like), (), out)
 
 
-def flip(self: Any, dims: int | Sequence[int], *, out: Any = None) -> Any:
+def flip(self: Tensors, dims: int | Sequence[int], *, out: Tensors | None = None) -> Results:
     """Reverses each tensor along `dims`."""
     return _FLIP((self,), (integers("flip", "dims", dims),), out)
 
 
 def pad(
-    self: Any, pad: Sequence[int], mode: str = "constant", value: Any = None, *, out: Any = None
-) -> Any:
+    self: Tensors,
+    pad: Sequence[int],
+    mode: Literal["constant"] = "constant",
+    value: Scalars | None = None,
+    *,
+    out: Tensors | None = None,
+) -> Results:
     """Pads with a constant. `pad` has the amounts before and after each dimension, last first.
 
     A negative amount crops.
@@ -152,13 +162,13 @@ def pad(
     amounts = integers("pad", "pad", pad)
     if value is None or isinstance(value, (int, float, complex)):
         return _PAD((self,), (amounts, 0 if value is None else value), out)
-    keys, (tensors,) = tensor_lists("pad", ["self"], [self])
-    padded = keyed(keys, _PAD((tensors,), (amounts, 0)))
-    inside = keyed(keys, _PAD((ones_like(tensors, dtype=torch.bool),), (amounts, 0)))
+    structure, (tensors,) = tensor_lists("pad", ["self"], [self])
+    padded = _PAD((rebuilt(structure, tensors),), (amounts, 0))
+    inside = rebuilt(structure, _PAD((ones_like(tensors, dtype=torch.bool),), (amounts, 0)))
     results = FUNCTIONS["where"](inside, padded, FUNCTIONS["fill"](padded, value))
-    return results if out is None else write_out("pad", results, out)
+    return delivered("pad", results, out)
 
 
-def take(self: Any, index: Any, *, out: Any = None) -> Any:
+def take(self: Tensors, index: Tensors, *, out: Tensors | None = None) -> Results:
     """The elements at each entry's int64 `index`, counted in row-major order, as `torch.take`."""
     return _TAKE((self, index), (), out)

@@ -1,5 +1,7 @@
 """softmax, rms_norm and mm."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._core.arguments import integers, keyed, tensor_lists
+from ..._core.arguments import integers, key_of, rebuilt, tensor_lists
 from ..._tracing.fuse import kernel
 from ..api import FUNCTIONS
 from ..cast import cast
+from ..types import Results, Tensors
 from .base import Routine
 
 
@@ -123,20 +126,22 @@ class _MatrixProduct(Routine):
 _SOFTMAX, _RMS_NORM, _MM = _Softmax("softmax"), _RmsNorm("rms_norm"), _MatrixProduct("mm")
 
 
-def softmax(self: Any, dim: int = -1, dtype: torch.dtype | None = None, *, out: Any = None) -> Any:
+def softmax(
+    self: Tensors, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensors | None = None
+) -> Results:
     """The softmax of each tensor along `dim`, after a cast to `dtype` if one is given."""
     (dim,) = integers("softmax", "dim", [dim])
     return _SOFTMAX((self if dtype is None else cast(self, dtype),), (dim,), out)
 
 
 def rms_norm(
-    self: Any,
+    self: Tensors,
     normalized_shape: int | Sequence[int] | None = None,
-    weight: Any = None,
+    weight: Tensors | None = None,
     eps: float | None = None,
     *,
-    out: Any = None,
-) -> Any:
+    out: Tensors | None = None,
+) -> Results:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, with the mean over each tensor's last dimensions.
 
     Those are the ones of `normalized_shape`, or else of the entry's weight, or else the last one.
@@ -144,8 +149,9 @@ def rms_norm(
     >>> fe.rms_norm([torch.tensor([3.0, -3.0])], weight=[torch.tensor([1.0, 2.0])], eps=0)
     (tensor([ 1., -2.]),)
     """
-    names = ("self", "weight")
-    keys, (xs, weights) = tensor_lists("rms_norm", names, [self, () if weight is None else weight])
+    given = [self] if weight is None else [self, weight]
+    structure, lists = tensor_lists("rms_norm", ["self", "weight"][: len(given)], given, ["weight"])
+    xs, weights = lists[0], () if weight is None else lists[1]
     if weight is not None and len(weights) != len(xs):
         raise RuntimeError(
             f"foreach.rms_norm: weight has {len(weights)} entries, but self has {len(xs)}"
@@ -157,10 +163,11 @@ def rms_norm(
         for entry, x in enumerate(xs):
             if x.shape[-len(shape) :] != shape:
                 raise RuntimeError(
-                    f"foreach.rms_norm: self[{entry}] has shape {tuple(x.shape)}, which does not "
-                    f"end in normalized_shape {shape}"
+                    f"foreach.rms_norm: self{key_of(structure, entry)} has shape {tuple(x.shape)}, "
+                    f"which does not end in normalized_shape {shape}"
                 )
-    return _RMS_NORM((keyed(keys, xs), weights), (ranks, None if eps is None else float(eps)), out)
+    lists = [rebuilt(structure, xs), () if weight is None else rebuilt(structure, weights)]
+    return _RMS_NORM(lists, (ranks, None if eps is None else float(eps)), out)
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -173,9 +180,9 @@ def _autocast(x: Tensor) -> Tensor:
     )
 
 
-def mm(self: Any, mat2: Any, *, out: Any = None) -> Any:
+def mm(self: Tensors, mat2: Tensors, *, out: Tensors | None = None) -> Results:
     """The matrix product of each pair. Small products share the cores; each is ATen's own."""
     if out is None and (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
-        keys, lists = tensor_lists("mm", ("self", "mat2"), [self, mat2])
-        self, mat2 = [keyed(keys, [_autocast(x) for x in tensors]) for tensors in lists]
+        structure, lists = tensor_lists("mm", ("self", "mat2"), [self, mat2])
+        self, mat2 = [rebuilt(structure, [_autocast(x) for x in tensors]) for tensors in lists]
     return _MM((self, mat2), (), out)
