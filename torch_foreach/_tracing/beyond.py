@@ -72,7 +72,7 @@ def _total(name: str, value: Any) -> Any:
     return Symbol(value.builder, value.builder.add(f"list_{name}", part.emit("widen", part).node))
 
 
-def list_sum(value: Any) -> Any:
+def list_sum(value: Tensor | float) -> Tensor:
     """In a fused function: the sum of this value over every entry of the call.
 
     >>> @fe.fuse
@@ -84,12 +84,12 @@ def list_sum(value: Any) -> Any:
     return _total("sum", value)
 
 
-def list_max(value: Any) -> Any:
+def list_max(value: Tensor | float) -> Tensor:
     """In a fused function: the largest of this value over every entry of the call."""
     return _total("max", value)
 
 
-def stage(function: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+def stage(function: Callable[..., Sequence[Tensor]]) -> Callable[..., Tensor]:
     """Lets a rule call a function of a whole list, between two of its passes.
 
     The function takes a list of new tensors, which it may overwrite, and numbers as keywords. It

@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from ._ranks import is_distributed
 from ._update import Rule, describe, is_built_in
 
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+Loss = TypeVar("Loss")
 
 _OWN_ATTRIBUTES = (*GROUP_KEYWORDS, *OPTIMIZER_KEYWORDS, "_grad_norm")
 
@@ -116,7 +117,7 @@ class FusedOptimizer(Optimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         ema: EMA | None = None,
-        rounding: str = "nearest",
+        rounding: Literal["nearest", "stochastic"] = "nearest",
         seed: int | None = None,
         state_dtype: torch.dtype | Literal["8bit"] | None = None,
         master_bits: int | None = None,
@@ -299,6 +300,12 @@ class FusedOptimizer(Optimizer):
         ):
             _step.step(self)
         return loss
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
 
     @mark_as_wrapped
     @functools.wraps(_take_step, assigned=("__doc__",))

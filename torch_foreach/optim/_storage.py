@@ -97,10 +97,15 @@ def holds_blocks(state: Any, param: Tensor) -> bool:
     return is_bytes and state.shape != param.shape and state.shape[-1:] == (BLOCK_BYTES,)
 
 
+def _empty_like(like: Tensor, dtype: torch.dtype | None) -> Tensor:
+    made: Any = empty_like([like], dtype=dtype)  # ours asks for huge pages
+    return made[0]
+
+
 def zeros_like(like: Tensor, dtype: torch.dtype | None) -> Tensor:
     if is_dynamo_compiling() or not native.are_plain(like):
         return torch.zeros_like(like, dtype=dtype)
-    return empty_like([like], dtype=dtype)[0].zero_()  # ours asks for huge pages
+    return _empty_like(like, dtype).zero_()
 
 
 def _reshaped(x: Any, shape: tuple[int, ...], make: Callable[[Tensor], Tensor]) -> Tensor:
@@ -227,9 +232,7 @@ def zeros_for(
                 if state.get(key) is None and native.are_plain(param):
                     model = _zero_model(optimizer, key, param, group)
                     if model is not None:
-                        zeros.setdefault(key, {})[id(param)] = empty_like(
-                            [model[0]], dtype=model[1]
-                        )[0]
+                        zeros.setdefault(key, {})[id(param)] = _empty_like(model[0], model[1])
     for tensors in zeros.values():
         FUNCTIONS["zero_"](list(tensors.values()))
     return zeros
