@@ -3,54 +3,13 @@
 import inspect
 from pathlib import Path
 
+from stubs import stub
+
 import torch_foreach as fe
-from torch_foreach._core.table import (
-    BOOLS,
-    COMPOSED,
-    FLOATS,
-    FUNCTIONAL,
-    IN_PLACE,
-    INTEGERS,
-    OPERAND,
-    OUT,
-    PARAMETER,
-    PUBLIC,
-    REDUCTION,
-    Op,
-)
-from torch_foreach._ops.describe import accuracy_text, aliases, function_name, parameters
+from torch_foreach._core.table import BOOLS, COMPOSED, FLOATS, FUNCTIONAL, INTEGERS, PUBLIC, Op
+from torch_foreach._ops.describe import accuracy_text, aliases, parameters
 
 ROOT = Path(__file__).resolve().parent.parent
-
-STUB_HEAD = """\
-# Generated from csrc/ops/table.def by tools/generate.py.
-# mypy: disable-error-code="overload-overlap"
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, overload
-
-import torch
-from torch import Tensor
-
-{imports}
-
-__version__: str
-
-_K = TypeVar("_K")
-_S = TypeVar("_S", bound=Iterable[Any])
-_List: TypeAlias = Iterable[Tensor]
-_Number: TypeAlias = bool | int | float | complex
-_Scalar: TypeAlias = _Number | Tensor | Iterable[_Number | Tensor] | Mapping[Any, _Number | Tensor]
-_Lists: TypeAlias = Iterable[Tensor] | Mapping[Any, Tensor]
-_Tuple: TypeAlias = tuple[Tensor, ...]
-"""
-
-OPTION_TYPES = {
-    "rounding_mode": 'Literal["floor", "trunc"] | None',
-    "approximate": 'Literal["none", "tanh", "sigmoid"]',
-    "dim": "int | Sequence[int] | None",
-    "dtype": "torch.dtype | None",
-    "memory_format": "torch.memory_format | None",
-}
 
 FAMILIES = {"Entry": "Each entry reduced", "Total": "Whole list reduced"}
 
@@ -77,59 +36,6 @@ The functions of the last four families take `out=` too, except for the `_like` 
 """
 
 
-def signature(op: Op, variant: int, first: str, returns: str, stack: bool = False) -> str:
-    fields = {field.name: field for field in op.fields}
-    items = []
-    for item in parameters(op, variant):
-        name, _, default = item.partition("=")
-        field = fields.get(name)
-        if name == "*":
-            items.append(name)
-            continue
-        if name == op.fields[op.written if variant == IN_PLACE else 0].name:
-            annotation = first
-        elif name == "stack":
-            annotation, default = ("Literal[True]", "") if stack else ("Literal[False]", default)
-        elif name == "out":
-            annotation = "tuple[_Lists, _Lists]" if op.name == "frexp" else "_Lists"
-        elif name in aliases(op) or (field and field.kind in (OPERAND, PARAMETER)):
-            annotation = "_Scalar"
-        else:
-            annotation = OPTION_TYPES.get(name, "bool")
-        if default == "None" and not annotation.endswith("None"):
-            annotation += " | None"
-        items.append(f"{name}: {annotation}" + (f" = {default}" if default else ""))
-    return f"def {function_name(op, variant)}({', '.join(items)}) -> {returns}: ..."
-
-
-def signatures(op: Op, variant: int) -> list[str]:
-    if variant == IN_PLACE:
-        return [signature(op, variant, "_S", "_S")]
-    if op.family == "Total":
-        return [signature(op, variant, "_Lists", "Tensor")]
-    item = "torch.return_types.frexp" if op.name == "frexp" else "Tensor"
-    forms = [
-        signature(op, variant, "Mapping[_K, Tensor]", f"dict[_K, {item}]"),
-        signature(op, variant, "_Scalar" if op.name == "pow" else "_List", f"tuple[{item}, ...]"),
-    ]
-    if op.kind == REDUCTION:
-        forms.append(signature(op, variant, "_Lists", "Tensor", stack=True))
-    return ["@overload\n" + form.replace("tuple[Tensor, ...]", "_Tuple") for form in forms]
-
-
-def stub() -> str:
-    generated = {function_name(op, v) for op in PUBLIC for v in (FUNCTIONAL, IN_PLACE)}
-    homes = {"optim": "", "cuda": "", "EMA": "optim._ema", "FuseError": "_tracing.symbol"}
-    imports = sorted(
-        f"from .{homes[name] if name in homes else getattr(fe, name).__module__.partition('.')[2]} "
-        f"import {name} as {name}"
-        for name in fe.__all__
-        if name not in generated
-    )
-    lines = [s for op in PUBLIC for v in op.variants if v != OUT for s in signatures(op, v)]
-    return STUB_HEAD.format(imports="\n".join(imports)) + "\n" + "\n".join(lines) + "\n"
-
-
 def table_row(op: Op) -> str:
     items = [
         item.removesuffix("=None")
@@ -148,10 +54,10 @@ def table_row(op: Op) -> str:
 
 
 def function_row(name: str) -> str:
-    """For a function written by hand: its signature, and its docstring up to any example."""
+    """For a function written by hand: its signature, and the prose of its docstring."""
     full = inspect.signature(getattr(fe, name))
     bare = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "out"]
-    summary = inspect.getdoc(getattr(fe, name)).partition(">>>")[0]
+    summary = inspect.getdoc(getattr(fe, name)).partition("Args:")[0]
     return f"| `{name}{inspect.Signature(bare)}` | {' '.join(summary.split())} | | |"
 
 

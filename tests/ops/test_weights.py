@@ -56,8 +56,9 @@ def test_only_the_same_elements_are_tied():
 
 
 def test_a_model_without_memory():
-    with torch.device("meta"):
-        assert list(fe.weights(tied_model())) == NAMES
+    model = nn.Sequential(*(nn.Linear(2, 2, device="meta") for _ in range(2)))
+    model[1].weight = model[0].weight
+    assert list(fe.weights(model)) == ["0.weight", "0.bias", "1.bias"]
 
 
 def test_nested_state_has_dotted_names_and_other_values_are_left_out():

@@ -2,9 +2,10 @@
 
 import linecache
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal  # noqa: F401
 
 import torch
+from torch import Tensor  # noqa: F401
 
 from .._core.arguments import lasting, normalise, rebuilt, with_keys
 from .._core.call import TENSOR, Outputs, spelled
@@ -12,7 +13,9 @@ from .._core.native import native
 from .._core.private_torch import constant_when_compiled
 from .._core.route import as_outputs, fixed, run_registered, traceable
 from .._core.table import FUNCTIONAL, IN_PLACE, OUT, PUBLIC, ROWS, Op
-from .describe import aliases, docstring, function_name, parameters
+from .describe import aliases, annotations, docstring, function_name, parameters
+from .glossary import explained
+from .types import Results, Scalars, Tensors, Written  # noqa: F401 (the annotations name them)
 
 # Real functions, with real signatures, bind arguments faster than any wrapper, and Dynamo traces
 # them. The first branch is the whole of a usual call.
@@ -28,7 +31,10 @@ def {name}({parameters}):
 
 def _source(op: Op, variant: int) -> str:
     values = ", ".join(field.name for field in op.fields)
-    lines = [f"if {alias} is not None: {name} = {alias}" for alias, name in aliases(op).items()]
+    lines = [
+        f"if {alias} is not None: {name} = _renamed({op.row}, {alias!r}, {alias}, {name!r}, {name})"
+        for alias, name in aliases(op).items()
+    ]
     if variant == FUNCTIONAL and OUT in op.variants:
         lines.append(f"if out is not None: return _into({op.row}, out, {values})")
     plain = "tuple(map(torch.return_types.frexp, zip(*result)))" if op.name == "frexp" else "result"
@@ -41,6 +47,13 @@ def _source(op: Op, variant: int) -> str:
         values=values,
         result="self" if variant == IN_PLACE else plain,
     )
+
+
+def _renamed(row: int, alias: str, value: Any, name: str, own: Any) -> Any:
+    """The value of a field that was given under another keyword. Only `value` has a default, 1."""
+    if own is not None and not (name == "value" and type(own) is int and own == 1):
+        raise TypeError(f"foreach.{ROWS[row].name}: got both {name} and {alias}, its other name")
+    return value
 
 
 def _into(row: int, out: Any, *values: Any) -> Any:
@@ -132,6 +145,8 @@ def _define() -> dict[str, Callable[..., Any]]:
     for op, variant in wanted:
         function = functions[function_name(op, variant)]
         function.__doc__, function.__module__ = docstring(op, variant), "torch_foreach"
+        function.__annotations__ = annotations(op, variant)
+        explained(function, aliases(op))
     return functions
 
 

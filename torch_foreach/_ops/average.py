@@ -24,7 +24,7 @@ _MODELS_WITH_GRADIENTS = 4  # and twice as many with each derivative
 
 @kernel
 def _average(like: Any, carried: Any, *models: Any, keep: Any, **shares: Any) -> Any:
-    total = None if carried is None else carried * keep
+    total: Any = None if carried is None else carried * keep
     for x, share in zip(models, shares.values(), strict=True):
         term = share * x.emit("widen", x)
         total = term if total is None else total + term
@@ -109,7 +109,7 @@ class _Mean:
     def add(
         self, terms: list[tuple[dict[int, Tensor], Any]], keep: float = 1.0, like: Any = None
     ) -> None:
-        """`total = keep * total + sum(share * model)`; rounded to the dtypes of `like`, if given."""
+        """`total = keep * total + sum(share * model)`, in the dtypes of `like` if given."""
         places = list(self._dtypes or ())
         terms = [(model, share) for model, share in terms if all([at in model for at in places])]
         models = [[model[at] for at in places] for model, _ in terms]

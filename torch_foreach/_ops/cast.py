@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core.arguments import key_of, rebuilt, tensor_lists
 from .._tracing.fuse import kernel
 from .._tracing.symbol import apply
+from .glossary import explained
 from .library import define_composite, delivered
 from .random import draw_seed, noise
 from .types import Results, Tensors
@@ -106,6 +107,7 @@ def _unpacked(tensors: list[Tensor]) -> list[Tensor]:
     return floats
 
 
+@explained
 def cast(
     self: Tensors,
     dtype: torch.dtype | Literal["tf32"],

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core.arguments import lasting, tensor_lists
 from .._tracing.fuse import kernel
 from .api import FUNCTIONS
+from .glossary import explained
 from .types import Tensors
 
 _PLAIN = {Tensor, torch.nn.Parameter}
@@ -53,6 +54,7 @@ def _scale(grads: list[Tensor], max_norm: float, total_norm: Tensor) -> None:
         _clip_grads_with_norm_(grads, total_norm=total_norm.reshape(()), max_norm=max_norm)
 
 
+@explained
 def get_total_norm(
     tensors: Tensor | Tensors,
     norm_type: float | str = 2.0,
@@ -70,6 +72,7 @@ def get_total_norm(
     return norm
 
 
+@explained
 def clip_grads_with_norm_(
     parameters: Tensor | Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
@@ -78,6 +81,7 @@ def clip_grads_with_norm_(
     _scale(_gradients("clip_grads_with_norm_", parameters), max_norm, total_norm)
 
 
+@explained
 def clip_grad_norm_(
     parameters: Tensor | Tensors,
     max_norm: float,
@@ -93,6 +97,7 @@ def clip_grad_norm_(
     return total_norm
 
 
+@explained
 def clip_grad_value_(
     parameters: Tensor | Tensors, clip_value: float, foreach: bool | None = None
 ) -> None:

@@ -1,6 +1,26 @@
-"""How a row of the op table looks to a user: its name, parameters and docstring."""
+"""How a row of the op table looks to a user: its name, parameters, types and docstring."""
 
-from .._core.table import COMPOSED, FUNCTIONAL, IN_PLACE, OUT, SUMMED, ULP_OF_TERMS, Accuracy, Op
+from .._core.table import (
+    COMPOSED,
+    ELEMENTWISE,
+    FUNCTIONAL,
+    IN_PLACE,
+    OPTION,
+    OUT,
+    REDUCTION,
+    SUMMED,
+    ULP_OF_TERMS,
+    Accuracy,
+    Op,
+)
+
+_OPTION_TYPES = {
+    "rounding_mode": 'Literal["floor", "trunc"] | None',
+    "approximate": 'Literal["none", "tanh", "sigmoid"]',
+    "dim": "int | Sequence[int] | None",
+    "dtype": "torch.dtype | None",
+    "memory_format": "torch.memory_format | None",
+}
 
 
 def function_name(op: Op, variant: int) -> str:
@@ -32,6 +52,26 @@ def parameters(op: Op, variant: int) -> list[str]:
     return [*positional, "*", *keywords] if keywords else positional
 
 
+def annotations(op: Op, variant: int) -> dict[str, str]:
+    """In the names of types.py."""
+    found = dict.fromkeys(aliases(op), "Scalars | None")
+    for f, field in enumerate(op.fields):
+        if field.kind == OPTION:
+            found[field.name] = _OPTION_TYPES.get(field.name, "bool")
+        elif variant == IN_PLACE and f == op.written:
+            found[field.name] = "Written"
+        elif f < op.operands and (op.kind != ELEMENTWISE or (f == 0 and op.name != "pow")):
+            found[field.name] = "Tensors"
+        else:
+            found[field.name] = "Scalars | None" if field.is_optional else "Scalars"
+    if variant == IN_PLACE:
+        return found | {"return": "Written"}
+    if op.family == "Total":
+        return found | {"return": "Tensor"}
+    out = "tuple[Tensors, Tensors] | None" if op.name == "frexp" else "Tensors | None"
+    return found | {"out": out, "return": "Results | Tensor" if op.kind == REDUCTION else "Results"}
+
+
 def accuracy_text(accuracy: Accuracy) -> str:
     kind, ulps, floor = accuracy
     if kind == SUMMED:
@@ -51,6 +91,6 @@ def docstring(op: Op, variant: int) -> str:
             "Writes the result to each tensor of `self`, in one parallel pass, and returns it."
         )
     else:
-        returns = "Returns a tuple with the result for each entry, or fills and returns `out`."
-    accuracy = "" if op.kind == COMPOSED else f" Accuracy: {accuracy_text(op.accuracy)}."
+        returns = "Returns a result for each entry: a tuple for a list, else the same containers."
+    accuracy = "" if op.kind == COMPOSED else f"\nAccuracy: {accuracy_text(op.accuracy)}."
     return f"{op.summary}.\n\n{returns}{accuracy}"

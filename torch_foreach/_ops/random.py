@@ -24,6 +24,7 @@ from .._core.private_torch import has_values
 from .._tracing.fuse import kernel
 from .._tracing.symbol import Symbol, apply
 from .api import FUNCTIONS
+from .glossary import explained
 from .library import define_composite, delivered
 from .types import Results, Scalars, Tensors, Written
 
@@ -142,6 +143,7 @@ def _fill(
     _draw(function, structure, tensors, generator, **scalars, wide=wide)
 
 
+@explained
 def uniform_(
     self: Written, from_: Scalars = 0, to: Scalars = 1, *, generator: torch.Generator | None = None
 ) -> Written:
@@ -161,6 +163,7 @@ def uniform_(
     return self
 
 
+@explained
 def normal_(
     self: Written, mean: Scalars = 0, std: Scalars = 1, *, generator: torch.Generator | None = None
 ) -> Written:
@@ -185,6 +188,7 @@ def _dropout_arguments(
     return structure, tensors, p
 
 
+@explained
 def dropout(
     self: Tensors,
     p: Scalars = 0.5,
@@ -205,6 +209,7 @@ def dropout(
     return delivered("dropout", rebuilt(structure, results), out)
 
 
+@explained
 def dropout_(
     self: Written,
     p: Scalars = 0.5,

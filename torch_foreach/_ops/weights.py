@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._core.private_torch import memory_of, never_compiled, raw_values
 from .._core.trees import MAPPINGS
+from .glossary import explained
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -44,6 +45,7 @@ def _elements(x: Tensor) -> Any:
 
 
 @never_compiled
+@explained
 def weights(model: torch.nn.Module | Mapping[str, Any]) -> dict[str, Tensor]:
     """The floating-point tensors of a model or a state dict, with tied ones once.
 

@@ -4,9 +4,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, decayed, rounding_once
+from ._keywords import Capturable
 from ._options import Group, checked
 
 
@@ -79,7 +81,7 @@ class Adafactor(BuiltIn):
         *,
         foreach: bool | None = None,
         maximize: bool = False,
-        **common: Any,
+        **common: Unpack[Capturable],
     ) -> None:
         defaults = checked(locals())
         complaints = {

@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, rounding_once
+from ._keywords import Cautious, CautiousCapturable
 from ._options import Group, checked
 
 
@@ -60,7 +62,7 @@ class Adam(BuiltIn):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        **common: Any,
+        **common: Unpack[Cautious],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -91,7 +93,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **common: Any,
+        **common: Unpack[Cautious],
     ) -> None:
         super().__init__(params, **checked(locals()), decoupled_weight_decay=True, **common)
 
@@ -147,7 +149,7 @@ class SparseAdam(BuiltIn):
         betas: tuple[Scalar, Scalar] = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
-        **common: Any,
+        **common: Unpack[CautiousCapturable],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -197,7 +199,7 @@ class Adamax(BuiltIn):
         differentiable: bool = False,
         capturable: bool = False,
         fused: bool | None = None,
-        **common: Any,
+        **common: Unpack[Cautious],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -253,7 +255,7 @@ class NAdam(BuiltIn):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **common: Any,
+        **common: Unpack[Cautious],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -311,6 +313,6 @@ class RAdam(BuiltIn):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **common: Any,
+        **common: Unpack[Cautious],
     ) -> None:
         super().__init__(params, checked(locals()), **common)

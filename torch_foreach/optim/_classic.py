@@ -1,14 +1,14 @@
 """The other optimisers of `torch.optim`, with the same arguments and state."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .._tracing.fuse import fuse
 from . import _storage
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, is_off, rounding_once
+from ._keywords import Cautious, Common, Rowwise
 from ._options import Group, checked
 
 
@@ -55,7 +55,7 @@ class SGD(BuiltIn):
         differentiable: bool = False,
         fused: bool | None = None,
         capturable: bool = False,
-        **common: Any,
+        **common: Unpack[Cautious],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -110,7 +110,7 @@ class ASGD(BuiltIn):
         capturable: bool = False,
         *,
         fused: bool | None = None,
-        **common: Any,
+        **common: Unpack[Common],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -164,7 +164,7 @@ class Adagrad(BuiltIn):
         differentiable: bool = False,
         fused: bool | None = None,
         capturable: bool = False,
-        **common: Any,
+        **common: Unpack[Rowwise],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
         # The state is made now, as in PyTorch, so that it can be shared before a step.
@@ -237,7 +237,7 @@ class Adadelta(BuiltIn):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **common: Any,
+        **common: Unpack[Common],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -290,7 +290,7 @@ class RMSprop(BuiltIn):
         differentiable: bool = False,
         *,
         fused: bool | None = None,
-        **common: Any,
+        **common: Unpack[Cautious],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -345,7 +345,7 @@ class Rprop(BuiltIn):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **common: Any,
+        **common: Unpack[Common],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 

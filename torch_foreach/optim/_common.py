@@ -9,6 +9,7 @@ from torch import Tensor
 from .._tracing.fuse import Fused, fuse
 from .._tracing.symbol import Symbol
 from ._base import FusedOptimizer, Params
+from ._keywords import spell_out
 from ._options import Group, check_numbers
 
 Scalar = float | Tensor
@@ -37,6 +38,11 @@ def is_off(value: Scalar) -> bool:
 
 
 class BuiltIn(FusedOptimizer):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if cls.__module__.startswith(f"{__package__}."):  # a user's may do anything with `**common`
+            spell_out(cls)
+
     def __init__(self, params: Params, defaults: Group, **common: Any) -> None:
         # These join the groups only if they are on, as PyTorch's checkpoints lack them.
         for key in {"cautious", "rowwise"} & common.keys() & {*self._rules[None].keywords}:

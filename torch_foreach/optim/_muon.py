@@ -1,10 +1,11 @@
 """`torch.optim.Muon`, with AdamW for the parameters that are not matrices."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .._core.private_torch import has_bfloat16_products
 from .._ops.api import FUNCTIONS
@@ -12,6 +13,7 @@ from .._tracing.beyond import stage
 from ._adam import adam
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, rounding_once
+from ._keywords import CautiousCapturable
 from ._options import Group, checked
 
 _BATCH_ELEMENTS = 1 << 21  # more would leave the cache between one product and the next
@@ -156,11 +158,11 @@ class Muon(BuiltIn):
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
         *,
         adamw_betas: tuple[float, float] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
-        **common: Any,
+        **common: Unpack[CautiousCapturable],
     ) -> None:
         # torch.distributed.checkpoint wants every key of ours to be in a checkpoint of PyTorch's.
         defaults = {k: x for k, x in checked(locals()).items() if k not in _ADAMW or x != _ADAMW[k]}

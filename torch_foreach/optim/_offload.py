@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, overload
 
 import torch
 from torch import Tensor
@@ -13,12 +13,14 @@ from torch.optim import Optimizer
 from .._core.private_torch import never_compiled, version_of
 from . import _step
 from ._backward import Backward, stepping_in_backward
-from ._base import FusedOptimizer, Params
+from ._base import FusedOptimizer, Loss, Params
 from ._collect import refuse_sparse
 from ._ema import EMA, Work
 from ._link import Link
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group
 from ._update import is_built_in
+
+P = ParamSpec("P")
 
 _BUCKET_BYTES = 16 << 20
 _AHEAD = 2  # buckets that are on their way down while one is stepped
@@ -26,10 +28,11 @@ _INNER_ATTRIBUTES = {*GROUP_KEYWORDS, *OPTIMIZER_KEYWORDS, "grad_norm"} - {"ema"
 
 
 class Offload(Optimizer):
-    """Runs `optimizer_class(params, **kwargs)` on twins of the parameters, on the host.
+    """Runs `optimizer_class(params, *args, **kwargs)` on twins of the parameters, on the host.
 
     Gradients come down and weights go up a bucket at a time, while other buckets are stepped. It
-    gives the inner class's bits, and their state dicts are interchangeable.
+    gives the inner class's bits, and their state dicts are interchangeable. That class's `help`
+    explains the keywords, such as `max_grad_norm` and `master_bits`; `ema` goes with any class.
 
     >>> model = torch.nn.Linear(4, 1).bfloat16()  # on any device
     >>> optimizer = fe.optim.Offload(model.parameters(), fe.optim.AdamW, lr=1e-4, master_bits=32)
@@ -37,14 +40,31 @@ class Offload(Optimizer):
     >>> optimizer.step()
     """
 
-    def __init__(self, params: Params, optimizer_class: Callable[..., Any], **kwargs: Any) -> None:
+    @overload
+    def __init__(
+        self, params: Params, optimizer_class: Callable[..., Optimizer], *, ema: EMA, **kwargs: Any
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        params: Params,
+        optimizer_class: Callable[Concatenate[Any, P], Optimizer],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None: ...
+
+    def __init__(
+        self, params: Params, optimizer_class: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> None:
         if kwargs.get("differentiable"):
             raise ValueError("foreach.Offload: a step on the host cannot be differentiable")
         self.ema = kwargs.pop("ema", None)
         self._inner: Any = None
         self._start()
         super().__init__(params, {})
-        self._inner = optimizer_class([self._twinned(g) for g in self.param_groups], **kwargs)
+        groups = [self._twinned(group) for group in self.param_groups]
+        self._inner = optimizer_class(groups, *args, **kwargs)
         if isinstance(self._inner, torch.optim.LBFGS):
             raise TypeError(
                 "foreach.Offload: LBFGS runs the model within its step, which it cannot here"
@@ -149,6 +169,12 @@ class Offload(Optimizer):
             except BaseException:
                 self.param_groups.pop()
                 raise
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

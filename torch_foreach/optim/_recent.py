@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .._tracing.fuse import kernel
 from . import _storage
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, rounding_once
 from ._formats import formatted
+from ._keywords import Cautious, Common
 from ._options import Group, checked
 
 
@@ -50,7 +52,7 @@ class Lion(BuiltIn):
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
-        **common: Any,
+        **common: Unpack[Cautious],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -101,7 +103,7 @@ class LAMB(BuiltIn):
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
-        **common: Any,
+        **common: Unpack[Cautious],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -171,7 +173,7 @@ class AdamWScheduleFree(BuiltIn):
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
-        **common: Any,
+        **common: Unpack[Common],
     ) -> None:
         defaults = checked(locals())
         if betas[0] == 0:

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .._tracing.beyond import list_sum
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, rounding_once
+from ._keywords import CautiousCapturable
 from ._options import Group, checked
 
 
@@ -69,7 +71,7 @@ class AdEMAMix(BuiltIn):
         *,
         maximize: bool = False,
         differentiable: bool = False,
-        **common: Any,
+        **common: Unpack[CautiousCapturable],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -122,7 +124,7 @@ class ADOPT(BuiltIn):
         *,
         maximize: bool = False,
         differentiable: bool = False,
-        **common: Any,
+        **common: Unpack[CautiousCapturable],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -177,7 +179,7 @@ class Adan(BuiltIn):
         *,
         maximize: bool = False,
         differentiable: bool = False,
-        **common: Any,
+        **common: Unpack[CautiousCapturable],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -223,7 +225,7 @@ class StableAdamW(BuiltIn):
         *,
         maximize: bool = False,
         differentiable: bool = False,
-        **common: Any,
+        **common: Unpack[CautiousCapturable],
     ) -> None:
         super().__init__(params, checked(locals()), **common)
 
@@ -310,7 +312,7 @@ class Prodigy(BuiltIn):
         growth_rate: float = float("inf"),
         *,
         maximize: bool = False,
-        **common: Any,
+        **common: Unpack[CautiousCapturable],
     ) -> None:
         defaults = checked(locals())
         if not d0 > 0:

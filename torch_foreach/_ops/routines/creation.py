@@ -22,6 +22,7 @@ from ..._core.arguments import (
 from ..._core.native import native
 from ..._core.trees import is_container
 from ..api import FUNCTIONS
+from ..glossary import explained
 from ..library import define_composite, delivered
 from ..types import Device, Results, Scalars, Shapes, Tensors
 
@@ -88,9 +89,8 @@ def _allocated(shapes: Sequence[Any], dtype: torch.dtype | None) -> Any:
 
 
 def _empty(name: str, shapes: Any, dtype: torch.dtype | None, device: Device) -> Any:
-    direct, structure, made = _is_direct(dtype, device), None, NotImplemented
-    if direct and type(shapes) in (list, tuple):
-        made = _allocated(shapes, dtype)
+    direct, structure = _is_direct(dtype, device), None
+    made = _allocated(shapes, dtype) if direct and type(shapes) in (list, tuple) else NotImplemented
     if made is NotImplemented:
         structure, shapes = entries_of(shapes, _holds_shapes)
         shapes = [(shape,) if isinstance(shape, int) else shape for shape in shapes]
@@ -129,6 +129,7 @@ def _dtype_of(value: Any) -> torch.dtype:
     return torch.promote_types(default, torch.complex64) if isinstance(value, complex) else default
 
 
+@explained
 def zeros(
     shapes: Shapes,
     *,
@@ -146,6 +147,7 @@ def zeros(
     return _finished("zeros", FUNCTIONS["zero_"](results), requires_grad, out)
 
 
+@explained
 def ones(
     shapes: Shapes,
     *,
@@ -159,6 +161,7 @@ def ones(
     return _finished("ones", FUNCTIONS["fill_"](results, 1), requires_grad, out)
 
 
+@explained
 def full(
     shapes: Shapes,
     fill_value: Scalars,
@@ -176,6 +179,7 @@ def full(
     return _finished("full", FUNCTIONS["fill_"](results, fill_value), requires_grad, out)
 
 
+@explained
 def eye(
     sizes: Shapes,
     *,
@@ -200,6 +204,7 @@ def eye(
     return _finished("eye", results, requires_grad, out)
 
 
+@explained
 def empty_like(
     self: Tensors,
     *,
@@ -213,6 +218,7 @@ def empty_like(
     return _finished("empty_like", results, requires_grad)
 
 
+@explained
 def zeros_like(
     self: Tensors,
     *,
@@ -226,6 +232,7 @@ def zeros_like(
     return _finished("zeros_like", FUNCTIONS["zero_"](results), requires_grad)
 
 
+@explained
 def ones_like(
     self: Tensors,
     *,
@@ -239,6 +246,7 @@ def ones_like(
     return _finished("ones_like", FUNCTIONS["fill_"](results, 1), requires_grad)
 
 
+@explained
 def full_like(
     self: Tensors,
     fill_value: Scalars,
@@ -276,7 +284,7 @@ def _register() -> None:
         ones_like: "Tensor[] self",
         full_like: "Tensor[] self" + value,
     }.items():
-        kernel = functools.partial(from_shapes, function) if shapes in arguments else function
+        kernel: Any = functools.partial(from_shapes, function) if shapes in arguments else function
         define_composite(f"{function.__name__}({arguments}, {options}", kernel)
 
 

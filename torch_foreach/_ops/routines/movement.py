@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..._core.arguments import integers, rebuilt, tensor_lists
 from ..api import FUNCTIONS
+from ..glossary import explained
 from ..library import delivered
 from ..types import Results, Scalars, Tensors
 from .base import Routine
@@ -106,6 +107,7 @@ _FLATTEN, _UNFLATTEN = _Flatten("flatten"), _Unflatten("unflatten")
 _FLIP, _PAD, _TAKE = _Flip("flip"), _Pad("pad"), _Take("take")
 
 
+@explained
 def flatten(
     self: Tensors, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
@@ -127,6 +129,7 @@ def flatten(
     return _FLATTEN((self,), (dtype or out.dtype,), [out])[0]
 
 
+@explained
 def unflatten(flat: Tensor, like: Tensors, *, out: Tensors | None = None) -> Results:
     """Copies a 1-D tensor into tensors with the shapes, dtypes and formats of `like`.
 
@@ -137,11 +140,13 @@ def unflatten(flat: Tensor, like: Tensors, *, out: Tensors | None = None) -> Res
     return _UNFLATTEN(([flat], like), (), out)
 
 
+@explained
 def flip(self: Tensors, dims: int | Sequence[int], *, out: Tensors | None = None) -> Results:
     """Reverses each tensor along `dims`."""
     return _FLIP((self,), (integers("flip", "dims", dims),), out)
 
 
+@explained
 def pad(
     self: Tensors,
     pad: Sequence[int],
@@ -169,6 +174,7 @@ def pad(
     return delivered("pad", results, out)
 
 
+@explained
 def take(self: Tensors, index: Tensors, *, out: Tensors | None = None) -> Results:
     """The elements at each entry's int64 `index`, counted in row-major order, as `torch.take`."""
     return _TAKE((self, index), (), out)

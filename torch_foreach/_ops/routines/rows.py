@@ -13,6 +13,7 @@ from ..._core.arguments import integers, key_of, rebuilt, tensor_lists
 from ..._tracing.fuse import kernel
 from ..api import FUNCTIONS
 from ..cast import cast
+from ..glossary import explained
 from ..types import Results, Tensors
 from .base import Routine
 
@@ -126,6 +127,7 @@ class _MatrixProduct(Routine):
 _SOFTMAX, _RMS_NORM, _MM = _Softmax("softmax"), _RmsNorm("rms_norm"), _MatrixProduct("mm")
 
 
+@explained
 def softmax(
     self: Tensors, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensors | None = None
 ) -> Results:
@@ -134,6 +136,7 @@ def softmax(
     return _SOFTMAX((self if dtype is None else cast(self, dtype),), (dim,), out)
 
 
+@explained
 def rms_norm(
     self: Tensors,
     normalized_shape: int | Sequence[int] | None = None,
@@ -180,6 +183,7 @@ def _autocast(x: Tensor) -> Tensor:
     )
 
 
+@explained
 def mm(self: Tensors, mat2: Tensors, *, out: Tensors | None = None) -> Results:
     """The matrix product of each pair. Small products share the cores; each is ATen's own."""
     if out is None and (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
