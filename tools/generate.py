@@ -1,4 +1,4 @@
-"""Writes the type stubs and the op reference from the op table. tests/test_docs.py checks them."""
+"""Writes the type stub and the op reference. tests/test_docs.py checks them."""
 
 import inspect
 from pathlib import Path
@@ -27,7 +27,7 @@ REFERENCE_HEAD = """\
 
 Every elementwise op has three forms: `op(...)` returns a tuple, `op_(...)` writes to `self`, and
 `op(..., out=list)` writes to `out`. An operand after the first is a list or a scalar.
-[The list API](api.md) has the rules that all ops share.
+[The list API](api.md) has the rules that all ops share, and `help(fe.op)` explains each argument.
 
 The functions of the last four families take `out=` too, except for the `_like` and in-place ones.
 

@@ -65,6 +65,7 @@ def test_an_optimizer_shows_and_explains_just_the_keywords_that_it_takes(name):
     shown = inspect.signature(kind).parameters
     assert {key: shown[key].default for key in COMMON} == COMMON
     assert not [p for p in shown.values() if p.kind == p.VAR_KEYWORD]
+    assert kind([torch.ones(2, 2)], **COMMON | {"max_grad_norm": 2.0}).max_grad_norm == 2
     for key in ("cautious", "rowwise"):
         options = {key: True} | ({"momentum": 0.9} if "momentum" in shown else {})
         if key in shown:
@@ -76,8 +77,9 @@ def test_an_optimizer_shows_and_explains_just_the_keywords_that_it_takes(name):
         assert explains(inspect.getdoc(kind), key), key
 
 
-def test_the_types_have_every_common_keyword():
-    assert {*_keywords.Capturable.__annotations__} == {*COMMON, "capturable"}
+def test_the_types_and_offloads_help_have_every_common_keyword():
+    assert {*_keywords.Capturable.__annotations__} == {*COMMON}
+    assert all(explains(inspect.getdoc(fe.optim.Offload), key) for key in COMMON)
 
 
 def test_a_subclass_keeps_its_own_signature():

@@ -26,7 +26,7 @@ from torch.utils import _pytree as pytree
 
 import torch_foreach as fe
 
-SHAPES = [(2, 4), (4, 4), (3, 4), (1, 4)]
+SHAPES = [(2, 4), (4, 4), (3, 4), (5, 4)]
 LAST = r"\['head'\]\[1\]\.second"  # the key of the last leaf
 
 
@@ -272,7 +272,7 @@ def test_errors_name_the_whole_key_and_nothing_is_written():
         (KeyError, r"\['body'\] lacks the key 'unused'", changed(body={"w": xs[0]})),
         (KeyError, r"\['body'\] has the key 'v'", changed(body=tree["body"] | {"v": None})),
         (RuntimeError, r"\['head'\] has 1 entries, but \w+\['head'\] has 2", changed(head=[()])),
-        (TypeError, r"\['head'\] is a Tensor, but \w+\['head'\] is a seq", changed(head=xs[0])),
+        (TypeError, r"\['head'\] is one Tensor, but \w+\['head'\] is a seq", changed(head=xs[0])),
         (TypeError, r"\['body'\] is a sequence, but .* is a mapping", changed(body=first)),
     ]:
         with refused(error, "foreach.add_: other" + complaint, xs):
@@ -412,6 +412,14 @@ def test_compiled_with_gradients():
     compiled = torch.compile(our_loss, fullgraph=True, backend="aot_eager")
     losses = compiled(*trees_of([xs, ys])), plain_loss(xs, ys)
     assert_close(*([loss, *torch.autograd.grad(loss, xs + ys)] for loss in losses))
+
+
+def test_average_compiles():
+    torch.compiler.reset()
+    xs, ys, outs = (samples(SHAPES) for _ in range(3))
+    compiled = torch.compile(fe.average, fullgraph=True, backend="aot_eager")
+    compiled(trees_of([xs, ys, xs]), [1, 3, 0], out=nested(outs))
+    assert_close(outs, [x.lerp(y, 0.75) for x, y in zip(xs, ys, strict=True)])
 
 
 def test_flat_lists_never_reach_this_code():

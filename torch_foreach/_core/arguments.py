@@ -102,15 +102,13 @@ def normalise(
             )
 
     structure = None
-    if any([not tree.is_plain or _has_none(normal[a]) for a, tree in found.items()]):
+    mixed = [a for a, tree in found.items() if not tree.is_tensors]
+    has_none = any([leaf is None for a in mixed for leaf in normal[a]])
+    if has_none or not all([tree.is_plain for tree in found.values()]):
         structure = _line_up(name, names, scalars, whole, found, normal)
-    for a in found:
+    for a in mixed:
         normal[a] = _as_list(f"foreach.{name}: {names[a]}", normal[a], scalars[a], structure)
     return structure, normal
-
-
-def _has_none(leaves: list[Any]) -> bool:
-    return any([leaf is None for leaf in leaves])
 
 
 def _precedence(tree: Tree) -> int:
@@ -135,13 +133,13 @@ def _line_up(
 
     skipped: set[int] = set()
     for a in lists:
-        given = [leaf for leaf in values[a] if leaf is not None]
+        given = [] if own[a].is_tensors else [leaf for leaf in values[a] if leaf is not None]
         is_scalar = scalars[a] or (len(given) > 0 and _as_number(given[0]) is not None)
         if is_scalar and own[a].is_plain:  # a value for each leaf, however those are nested
             trees.check_lengths(name, (names[a], names[first]), own[a].size, like.size)
         elif a != first:
             values[a] = trees.matched(name, (names[a], names[first]), own[a], values[a], like)
-        if not is_scalar and names[a] not in whole:
+        if not is_scalar and not own[a].is_tensors and names[a] not in whole:
             skipped.update([at for at, leaf in enumerate(values[a]) if leaf is None])
     if not skipped:
         return Structure(like, range(like.size))

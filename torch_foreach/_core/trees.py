@@ -27,15 +27,16 @@ class Tree(NamedTuple):
     branches: list["Tree | None"]  # None for a leaf
     size: int  # leaves, at any depth
     is_nested: bool
+    is_tensors: bool  # every leaf is known to be one, which spares looking at them again
 
     @property
     def is_plain(self) -> bool:
         return self.kind is tuple and not self.is_nested
 
 
-def plain(size: int) -> Tree:
+def plain(size: int, is_tensors: bool = True) -> Tree:
     """That of a flat list, whose results are a tuple."""
-    return Tree(tuple, None, None, None, [None] * size, size, False)
+    return Tree(tuple, None, None, None, [None] * size, size, False, is_tensors)
 
 
 def is_container(value: Any) -> bool:
@@ -50,7 +51,7 @@ def flatten(value: Any, opens: Callable[[Any], bool] = is_container) -> tuple[Tr
     """A container's tree and its leaves, None among them."""
     tree, leaves = _flatten(value, opens)
     is_flat_list = isinstance(value, (list, deque)) and not tree.is_nested
-    return plain(tree.size) if is_flat_list else tree, leaves
+    return plain(tree.size, tree.is_tensors) if is_flat_list else tree, leaves
 
 
 def _flatten(value: Any, opens: Callable[[Any], bool]) -> tuple[Tree, list[Any]]:
@@ -66,7 +67,8 @@ def _flatten(value: Any, opens: Callable[[Any], bool]) -> tuple[Tree, list[Any]]
         fields = _fields(value, len(items))
 
     if all([isinstance(item, Tensor) for item in items]):
-        return Tree(kind, context, keys, fields, [None] * len(items), len(items), False), items
+        size = len(items)
+        return Tree(kind, context, keys, fields, [None] * size, size, False, True), items
     branches: list[Tree | None] = []
     leaves: list[Any] = []
     for item in items:
@@ -74,7 +76,7 @@ def _flatten(value: Any, opens: Callable[[Any], bool]) -> tuple[Tree, list[Any]]
         branches.append(branch)
         leaves += own
     is_nested = any([branch is not None for branch in branches])
-    return Tree(kind, context, keys, fields, branches, len(leaves), is_nested), leaves
+    return Tree(kind, context, keys, fields, branches, len(leaves), is_nested, False), leaves
 
 
 def _is_registered_by_key(mapping: Any, keys: list[Any]) -> bool:
@@ -151,13 +153,13 @@ def _matched(
     if tree is None and leaves[0] is None:
         return [None] * like.size
     if tree is None or _sort(tree) != _sort(like):
-        found = f"a {type(leaves[0]).__name__}" if tree is None else _sort(tree)
+        found = f"one {type(leaves[0]).__name__}" if tree is None else _sort(tree)
         raise TypeError(f"foreach.{op}: {names[0]} is {found}, but {names[1]} is {_sort(like)}")
     if tree.fields is not None and (tree.kind, tree.context) != (like.kind, like.context):
         raise TypeError(f"foreach.{op}: {names[0]} has other fields than {names[1]}")
     order = _order(op, names, tree, like)
     if not tree.is_nested and not like.is_nested:
-        return [leaves[at] for at in order]
+        return list(leaves) if isinstance(order, range) else [leaves[at] for at in order]
 
     parts, found_leaves = _shared_out(tree, leaves), []
     for at, wanted in enumerate(like.branches):

@@ -13,8 +13,6 @@ from .api import FUNCTIONS
 from .glossary import explained
 from .types import Tensors
 
-_PLAIN = {Tensor, torch.nn.Parameter}
-
 
 def clip_factor(total_norm: Any, max_norm: Any) -> Any:
     return (max_norm / (total_norm.double() + 1e-6)).clamp(max=1.0)
@@ -32,14 +30,18 @@ def check_bound(caller: str, name: str, bound: float) -> float:
 
 
 def _listed(tensors: Any) -> Any:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+    return [tensors] if isinstance(tensors, Tensor) else lasting(tensors)
 
 
 def _gradients(caller: str, parameters: Any) -> list[Tensor]:
-    parameters = lasting(_listed(parameters))
-    if type(parameters) is not list or not set(map(type, parameters)) <= _PLAIN:
-        (parameters,) = tensor_lists(caller, ["parameters"], [parameters])[1]
-    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
+    parameters = _listed(parameters)
+    if type(parameters) in (list, tuple):
+        try:
+            return [grad for parameter in parameters if (grad := parameter.grad) is not None]
+        except AttributeError:  # it holds more than tensors
+            pass
+    (leaves,) = tensor_lists(caller, ["parameters"], [parameters])[1]
+    return [leaf.grad for leaf in leaves if leaf.grad is not None]
 
 
 def _stored(grad: Tensor) -> Tensor:

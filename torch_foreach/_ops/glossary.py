@@ -1,5 +1,6 @@
 """What each argument of the list API means, written once for the `help` of every op."""
 
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping
@@ -88,13 +89,15 @@ _MEANINGS = {
 }
 
 
+@functools.cache
+def _item(name: str, meaning: str) -> str:
+    return textwrap.fill(f"    {name}: {meaning}", 96, subsequent_indent=" " * 8)
+
+
 def add_section(documented: Any, title: str, meanings: Mapping[str, str]) -> None:
     """Puts a list of arguments into a docstring, before any example."""
     prose, prompt, example = inspect.cleandoc(documented.__doc__ or "").partition(">>> ")
-    lines = [prose.rstrip(), "", f"{title}:"]
-    for name, meaning in meanings.items():
-        line = f"    {name}: {meaning}"
-        lines += [line] if len(line) <= 92 else textwrap.wrap(line, 92, subsequent_indent=" " * 8)
+    lines = [prose.rstrip(), "", f"{title}:", *map(_item, meanings, meanings.values())]
     documented.__doc__ = "\n".join([*lines, "", prompt + example]).rstrip()
 
 

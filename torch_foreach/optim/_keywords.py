@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Container
 from inspect import Parameter
 from typing import Any, Literal, TypedDict
 
@@ -78,5 +79,8 @@ def spell_out(optimizer: Any) -> None:
         switch = Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=bool)
         own.append(base.get(name, switch))
     optimizer.__init__.__signature__ = signature.replace(parameters=own)
-    names = {parameter.name for parameter in own}
-    add_section(optimizer, "Keywords", {k: text for k, text in _MEANINGS.items() if k in names})
+    explain_keywords(optimizer, "Keywords", [parameter.name for parameter in own])
+
+
+def explain_keywords(optimizer: type, title: str, names: Container[str]) -> None:
+    add_section(optimizer, title, {name: text for name, text in _MEANINGS.items() if name in names})

@@ -16,6 +16,7 @@ from ._backward import Backward, stepping_in_backward
 from ._base import FusedOptimizer, Loss, Params
 from ._collect import refuse_sparse
 from ._ema import EMA, Work
+from ._keywords import Capturable, explain_keywords
 from ._link import Link
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group
 from ._update import is_built_in
@@ -31,8 +32,7 @@ class Offload(Optimizer):
     """Runs `optimizer_class(params, *args, **kwargs)` on twins of the parameters, on the host.
 
     Gradients come down and weights go up a bucket at a time, while other buckets are stepped. It
-    gives the inner class's bits, and their state dicts are interchangeable. That class's `help`
-    explains the keywords, such as `max_grad_norm` and `master_bits`; `ema` goes with any class.
+    gives the inner class's bits, and their state dicts are interchangeable. `ema` goes with any class.
 
     >>> model = torch.nn.Linear(4, 1).bfloat16()  # on any device
     >>> optimizer = fe.optim.Offload(model.parameters(), fe.optim.AdamW, lr=1e-4, master_bits=32)
@@ -285,6 +285,9 @@ def _buckets(params: list[Tensor]) -> Iterator[list[Tensor]]:
         if (size := size + param.nbytes) >= _BUCKET_BYTES or param is params[-1]:
             yield bucket
             bucket, size = [], 0
+
+
+explain_keywords(Offload, "Keywords for one of our classes", Capturable.__annotations__)
 
 
 class _Transfers(AbstractContextManager["_Transfers"]):

@@ -93,7 +93,7 @@ def test_registered():
     [
         (lambda: fe.zeros([(2,), (-1,)]), RuntimeError),
         (lambda: fe.zeros([(2,), (1.5,)]), TypeError),
-        (lambda: fe.ones([(2,), None]), TypeError),
+        (lambda: fe.ones([(2,), "3"]), TypeError),
         (lambda: fe.eye([2, -1]), RuntimeError),
         (lambda: fe.zeros_like([torch.ones(1), 2]), TypeError),
     ],

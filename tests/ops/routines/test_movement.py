@@ -165,7 +165,7 @@ def test_every_index_is_checked_before_anything_is_written(bad):
         (lambda xs: fe.flip(xs, 1), IndexError, r"flip: self\[1\]"),
         (lambda xs: fe.flip(xs, (0, -2)), RuntimeError, r"flip: self\[0\].*multiple times"),
         (lambda xs: fe.flip(xs, 0.5), TypeError, "flip: dims"),
-        (lambda xs: fe.flip([*xs, None], 0), TypeError, r"flip: self\[2\]"),
+        (lambda xs: fe.flip([*xs, "x"], 0), TypeError, r"flip: self\[2\]"),
         (lambda xs: fe.flip(xs[0], 0), TypeError, "not one tensor"),
         (lambda xs: fe.pad(xs, (1,)), RuntimeError, r"pad: self\[0\]"),
         (lambda xs: fe.pad(xs, (1, 1, 1, 1)), RuntimeError, r"pad: self\[1\]"),
