@@ -124,6 +124,15 @@ def test_a_model_of_weight_0_has_no_effect(value, at, given):
 
 
 @each("given", [list, iter])
+def test_none_in_a_model_that_counts_is_none_in_the_mean(given):
+    x = torch.ones(2, requires_grad=True)
+    models = [[x, x, x], [3 * x, None, 3 * x], [2 * x, x, 2 * x], [2 * x, x, 2 * x], [None, x, x]]
+    first, second, third = fe.average(given(models), [1, 1, 1, 1, 0])
+    assert second is None
+    assert_close([first, third], [2 * x, 2 * x])
+
+
+@each("given", [list, iter])
 def test_a_learnt_weight_of_0_keeps_its_gradient(given):
     weights = torch.tensor([0.0, 2.0, 0.0], requires_grad=True)
     models = [[torch.tensor(value, requires_grad=True)] for value in (5.0, 1.0, math.nan)]

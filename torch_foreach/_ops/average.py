@@ -56,7 +56,9 @@ class _Mean:
             leaves = trees.matched("average", (label, self._first), tree, leaves, self._tree)
         if not self._first or (self._tree.is_plain and not tree.is_nested and not tree.is_plain):
             self._first, self._tree = label, tree
-        entries = {at: x for at, x in enumerate(leaves) if x is not None}
+        entries = dict(enumerate(leaves))
+        if not tree.is_tensors:
+            entries = {at: x for at, x in entries.items() if x is not None}
         for at, x in entries.items():
             if not isinstance(x, Tensor):
                 raise TypeError(
@@ -97,37 +99,41 @@ class _Mean:
         """Notes a model whose weight is not 0. Its None entries are the result's."""
         if self._dtypes is None:
             self._dtypes = {at: x.dtype for at, x in model.items() if is_weight(x)}
-            self._copies = {at: x.clone() for at, x in model.items() if not is_weight(x)}
-        self._dtypes = {at: dtype for at, dtype in self._dtypes.items() if at in model}
-        self._copies = {at: x for at, x in self._copies.items() if at in model}
+            self._copies = {at: x.clone() for at, x in model.items() if at not in self._dtypes}
+        elif len(model) < self._tree.size:
+            self._dtypes = {at: dtype for at, dtype in self._dtypes.items() if at in model}
+            self._copies = {at: x for at, x in self._copies.items() if at in model}
 
     def muted(self, model: dict[int, Tensor]) -> dict[int, Tensor]:
         """A model of weight 0 in a form that adds nothing, and yet leaves the gradients right."""
         finite = FUNCTIONS["nan_to_num"](list(model.values()), 0.0, 0.0, 0.0)
         return dict(zip(model, finite, strict=True))
 
+    def is_complete(self, model: dict[int, Tensor]) -> bool:
+        return len(model) == self._tree.size or all([at in model for at in self._dtypes or ()])
+
     def add(
         self, terms: list[tuple[dict[int, Tensor], Any]], keep: float = 1.0, like: Any = None
     ) -> None:
         """`total = keep * total + sum(share * model)`, in the dtypes of `like` if given."""
         places = list(self._dtypes or ())
-        terms = [(model, share) for model, share in terms if all([at in model for at in places])]
         models = [[model[at] for at in places] for model, _ in terms]
         totals = None if self._totals is None else [self._totals[at] for at in places]
         like = None if like is None else [like[at] for at in places]
         structure = Structure(self._tree, places)
-        is_tracked = self.is_tracked([self._totals or {}] + [model for model, _ in terms])
-        if totals and len(terms) == 1 and like is None and not (is_tracked or in_func_transform()):
+        in_place = totals and len(terms) == 1 and like is None and not in_func_transform()
+        if in_place and not self.is_tracked([self._totals or {}, terms[0][0]]):
             with_keys(structure, _average_, totals, models[0], keep=keep, share=terms[0][1])
-        elif terms:
+        else:
             shares = {f"share{m}": share for m, (_, share) in enumerate(terms)}
             totals = with_keys(structure, _average, like, totals, *models, keep=keep, **shares)
-        if totals is not None:
-            self._totals = dict(zip(places, totals, strict=True))
+        self._totals = dict(zip(places, totals or (), strict=True))
 
-    def result(self) -> Any:
+    def result(self, is_rounded: bool) -> Any:
         totals, dtypes = self._totals or {}, self._dtypes or {}
-        found = self._copies | {at: totals.pop(at).to(dtype) for at, dtype in dtypes.items()}
+        if not is_rounded:  # one at a time, so that each sum is freed before the next is rounded
+            totals = {at: totals.pop(at).to(dtype) for at, dtype in dtypes.items()}
+        found = self._copies | totals
         return trees.unflatten(self._tree, [found.get(at) for at in range(self._tree.size)])
 
 
@@ -166,10 +172,11 @@ def _of_collection(models: dict[Any, Any], weights: Any) -> Any:
         elif is_tracked:
             terms.append((mean.muted(model), share))
     step = _MODELS_WITH_GRADIENTS if is_tracked else _MODELS_IN_A_PASS
+    terms = [term for term in terms if mean.is_complete(term[0])]  # a muted one may not be
     for start in range(0, len(terms), step):
         is_last = start + step >= len(terms)
         mean.add(terms[start : start + step], like=entries[counts.index(True)] if is_last else None)
-    return mean.result()
+    return mean.result(is_rounded=True)
 
 
 def _of_iterator(models: Iterator[Any], weights: Any, out: Any) -> Any:
@@ -196,8 +203,9 @@ def _of_iterator(models: Iterator[Any], weights: Any, out: Any) -> Any:
     if seen == 0 or seen < len(shares):
         raise ValueError(f"foreach.average: got {seen} models and {len(shares)} weights")
     for term in muted:
-        mean.add([term])
-    return mean.result()
+        if mean.is_complete(term[0]):
+            mean.add([term])
+    return mean.result(is_rounded=False)
 
 
 def average(

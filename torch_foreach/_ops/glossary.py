@@ -96,7 +96,7 @@ def _item(name: str, meaning: str) -> str:
 
 def add_section(documented: Any, title: str, meanings: Mapping[str, str]) -> None:
     """Puts a list of arguments into a docstring, before any example."""
-    prose, prompt, example = inspect.cleandoc(documented.__doc__ or "").partition(">>> ")
+    prose, prompt, example = inspect.cleandoc(documented.__doc__ or "").partition(">>>")
     lines = [prose.rstrip(), "", f"{title}:", *map(_item, meanings, meanings.values())]
     documented.__doc__ = "\n".join([*lines, "", prompt + example]).rstrip()
 
