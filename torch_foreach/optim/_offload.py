@@ -32,7 +32,8 @@ class Offload(Optimizer):
     """Runs `optimizer_class(params, *args, **kwargs)` on twins of the parameters, on the host.
 
     Gradients come down and weights go up a bucket at a time, while other buckets are stepped. It
-    gives the inner class's bits, and their state dicts are interchangeable. `ema` goes with any class.
+    gives the inner class's bits, and their state dicts are interchangeable. `ema` goes with any
+    class.
 
     >>> model = torch.nn.Linear(4, 1).bfloat16()  # on any device
     >>> optimizer = fe.optim.Offload(model.parameters(), fe.optim.AdamW, lr=1e-4, master_bits=32)

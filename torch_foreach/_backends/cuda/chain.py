@@ -181,17 +181,13 @@ class _Chain:
         if op == "unpack":
             return [packing.unpack(x, y.shape) for x, y in zip(first, self.leads, strict=True)]
         if op == "pack":
-            rows = zip(
-                first, self.column(value.inputs[1]), self.targets[value.literal], strict=True
-            )
+            rows = zip(first, self.column(value.inputs[1]), self.targets[value.literal], strict=True)
             return [packing.pack(*row) for row in rows]
         count = 0 if OPS[op].draws else OPS[op].operands  # a key is best left on the host
         columns = [self.column(i) for i in value.inputs[:count]]
         columns += [self.each(self.given(i)) for i in value.inputs[count:]]
         if OPS[op].draws:
-            columns += [
-                self.leads if op == "noise" else self.each(torch.empty((), dtype=value.dtype))
-            ]
+            columns += [self.leads if op == "noise" else self.each(torch.empty((), dtype=value.dtype))]
         return [_applied(value, row) for row in zip(*columns, strict=True)]
 
     def reduce(self, value: Value) -> Sequence[Tensor]:
