@@ -2,17 +2,20 @@
 
 import linecache
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal  # noqa: F401
 
 import torch
+from torch import Tensor  # noqa: F401
 
-from .._core.arguments import keyed, naming_keys, normalise, unspent
+from .._core.arguments import lasting, normalise, rebuilt, with_keys
 from .._core.call import TENSOR, Outputs, spelled
 from .._core.native import native
 from .._core.private_torch import constant_when_compiled
 from .._core.route import as_outputs, fixed, run_registered, traceable
 from .._core.table import FUNCTIONAL, IN_PLACE, OUT, PUBLIC, ROWS, Op
-from .describe import aliases, docstring, function_name, parameters
+from .describe import aliases, annotations, docstring, function_name, parameters
+from .glossary import explained
+from .types import Results, Scalars, Tensors, Written  # noqa: F401 (the annotations name them)
 
 # Real functions, with real signatures, bind arguments faster than any wrapper, and Dynamo traces
 # them. The first branch is the whole of a usual call.
@@ -28,7 +31,10 @@ def {name}({parameters}):
 
 def _source(op: Op, variant: int) -> str:
     values = ", ".join(field.name for field in op.fields)
-    lines = [f"if {alias} is not None: {name} = {alias}" for alias, name in aliases(op).items()]
+    lines = [
+        f"if {alias} is not None: {name} = _renamed({op.row}, {alias!r}, {alias}, {name!r}, {name})"
+        for alias, name in aliases(op).items()
+    ]
     if variant == FUNCTIONAL and OUT in op.variants:
         lines.append(f"if out is not None: return _into({op.row}, out, {values})")
     plain = "tuple(map(torch.return_types.frexp, zip(*result)))" if op.name == "frexp" else "result"
@@ -43,6 +49,13 @@ def _source(op: Op, variant: int) -> str:
     )
 
 
+def _renamed(row: int, alias: str, value: Any, name: str, own: Any) -> Any:
+    """The value of a field that was given under another keyword. Only `value` has a default, 1."""
+    if own is not None and not (name == "value" and type(own) is int and own == 1):
+        raise TypeError(f"foreach.{ROWS[row].name}: got both {name} and {alias}, its other name")
+    return value
+
+
 def _into(row: int, out: Any, *values: Any) -> Any:
     outs = tuple(out) if ROWS[row].name == "frexp" else (out,)
     if not torch.compiler.is_dynamo_compiling() and native.call(row, OUT, *values, *outs) is None:
@@ -51,37 +64,41 @@ def _into(row: int, out: Any, *values: Any) -> Any:
 
 
 def _indirect(row: int, variant: int, *values: Any) -> Any:
-    """A call with iterables or mappings to unpack, or that a tracer or a mode must see."""
+    """A call with containers to unpack, or that a tracer or a mode must see."""
     op = ROWS[row]
     options, outs = values[op.inputs : len(op.fields)], values[len(op.fields) :]
     absent = [values[f] is None and op.fields[f].is_optional for f in range(op.inputs)]
     given = [0 if absent[f] else values[f] for f in range(op.inputs)] + list(outs)
-    keys, arguments = normalise(
+    written = [op.written] if variant == IN_PLACE else range(op.inputs, len(given))
+    for f in written:
+        given[f] = lasting(given[f])
+    structure, arguments = normalise(
         function_name(op, variant),
         [field.name for field in op.fields[: op.inputs]] + ["out"] * len(outs),
         [op.operands <= f < op.inputs for f in range(len(given))],
         given,
+        whole=[field.name for field in op.fields[: op.operands] if field.is_optional],
     )
-    if torch.compiler.is_dynamo_compiling():
-        outputs = _registered(op, variant, arguments, absent, options)
-    else:
-        with naming_keys(keys):
-            inputs = [None if absent[f] else arguments[f] for f in range(op.inputs)]
-            result = native.call(row, variant, *inputs, *options, *arguments[op.inputs :])
-            if result is NotImplemented:
-                outputs = _registered(op, variant, arguments, absent, options)
-            else:
-                outputs = as_outputs(result, 2 if op.name == "frexp" else 1)
+    outputs = with_keys(structure, _run, op, variant, arguments, absent, options)
 
     if variant != FUNCTIONAL:
-        targets = [op.written] if variant == IN_PLACE else range(op.inputs, len(given))
-        lists = [unspent(given[f], arguments[f]) for f in targets]
-        return lists[0] if len(lists) == 1 else tuple(lists)
+        return given[written[0]] if len(written) == 1 else tuple([given[f] for f in written])
     if op.family == "Total" or (op.fields[-1].name == "stack" and options[-1]):
         return outputs[0][0]
     if op.name == "frexp":
-        return keyed(keys, tuple(map(torch.return_types.frexp, zip(*outputs, strict=True))))
-    return keyed(keys, tuple(outputs[0]))
+        return rebuilt(structure, tuple(map(torch.return_types.frexp, zip(*outputs, strict=True))))
+    return rebuilt(structure, tuple(outputs[0]))
+
+
+def _run(
+    op: Op, variant: int, arguments: list[Any], absent: list[bool], options: Sequence[Any]
+) -> Outputs:
+    if not torch.compiler.is_dynamo_compiling():
+        inputs = [None if absent[f] else arguments[f] for f in range(op.inputs)]
+        result = native.call(op.row, variant, *inputs, *options, *arguments[op.inputs :])
+        if result is not NotImplemented:
+            return as_outputs(result, 2 if op.name == "frexp" else 1)
+    return _registered(op, variant, arguments, absent, options)
 
 
 @constant_when_compiled
@@ -128,6 +145,8 @@ def _define() -> dict[str, Callable[..., Any]]:
     for op, variant in wanted:
         function = functions[function_name(op, variant)]
         function.__doc__, function.__module__ = docstring(op, variant), "torch_foreach"
+        function.__annotations__ = annotations(op, variant)
+        explained(function, aliases(op))
     return functions
 
 
