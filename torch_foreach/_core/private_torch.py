@@ -127,6 +127,13 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
 set_grad_enabled = torch._C._set_grad_enabled  # a tenth of the cost of `with torch.no_grad()`
 
 
+def places_of_clipping(name: str) -> list[tuple[Any, str]]:
+    """Each module and name under which a clipping function of `torch.nn.utils` is looked up.
+    `clip_grad_norm_` reaches its two halves through private ones."""
+    home = torch.nn.utils.clip_grad
+    return [(torch.nn.utils, name), *[(home, x) for x in (name, f"_{name}") if hasattr(home, x)]]
+
+
 def is_profiled() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
