@@ -9,7 +9,10 @@ from support import each
 ROOT = Path(__file__).parents[1]
 LAYERS = {
     "csrc": ["core", "ops", "compiler", "cpu", "plan", "routines", "dispatch", "python"],
-    "torch_foreach": ["_C", "_core", "_eager", "_tracing", "_ops", "_grad", "_backends", "optim"],
+    "torch_foreach": [
+        *("_C", "_core", "_eager", "_tracing", "_ops", "_grad", "_backends"),
+        *("optim", "callbacks"),
+    ],
 }
 
 

@@ -1,0 +1,91 @@
+"""What the tests of both callbacks share: a tiny model, and the averages that it should have."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+import torch_foreach as fe
+
+DECAY, STEPS = 0.7, 8
+
+
+def network():
+    """With buffers and a frozen weight."""
+    torch.manual_seed(0)
+    layers = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1)
+    layers[0].bias.requires_grad_(False)
+    return nn.Sequential(*layers)
+
+
+def trainable(model):
+    return [param for param in model.parameters() if param.requires_grad]
+
+
+def batches():
+    return torch.randn(STEPS, 6, 4, generator=torch.Generator().manual_seed(1))
+
+
+def loss_of(model, x):
+    return (model(x.to(model[0].weight)) - x[:, :1].sin()).square().mean()
+
+
+def snapshot(model):
+    return copy.deepcopy(dict(model.state_dict()))
+
+
+def expected(kind, decay=DECAY):
+    """After each step of a plain loop, by its count: the weights to evaluate."""
+    model, found = network(), {}
+    optimizer = kind(trainable(model))
+    average = snapshot(model)
+    for step, x in enumerate(batches(), start=1):
+        getattr(optimizer, "train", lambda: None)()
+        optimizer.zero_grad()
+        loss_of(model, x).backward()
+        optimizer.step()
+        if decay is None:
+            optimizer.eval()
+        for name, value in model.state_dict().items():
+            if decay is None or not value.is_floating_point():
+                average[name].copy_(value)
+            else:
+                get_ema_multi_avg_fn(decay)([average[name]], [value], step)
+        found[step] = copy.deepcopy(average)
+    return found
+
+
+def score(weights):
+    model = network().eval()
+    model.load_state_dict(weights)
+    return loss_of(model, batches()[0]).item()
+
+
+def _schedule_free(params):
+    return pytest.importorskip("schedulefree").AdamWScheduleFree(params, lr=0.05)
+
+
+def _using(kind, **options):
+    return lambda params: kind(params, lr=0.05, **options)
+
+
+def _offloaded(params):
+    return fe.optim.Offload(params, fe.optim.AdamW, lr=0.05)
+
+
+ADAMW, THEIR_ADAMW = _using(fe.optim.AdamW), _using(torch.optim.AdamW)
+SCHEDULE_FREE = _using(fe.optim.AdamWScheduleFree)
+# The optimiser to train with, the one for the plain loop, and the decay.
+each_setup = pytest.mark.parametrize(
+    "kind, oracle, decay",
+    [
+        pytest.param(ADAMW, THEIR_ADAMW, DECAY, id="ours"),
+        pytest.param(THEIR_ADAMW, THEIR_ADAMW, DECAY, id="PyTorch's"),
+        pytest.param(_offloaded, THEIR_ADAMW, DECAY, id="offloaded"),
+        pytest.param(SCHEDULE_FREE, _schedule_free, None, id="schedule-free"),
+        pytest.param(_schedule_free, _schedule_free, None, id="their schedule-free"),
+        pytest.param(SCHEDULE_FREE, _schedule_free, DECAY, id="schedule-free and an EMA"),
+    ],
+)

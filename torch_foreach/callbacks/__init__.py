@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module imports its own trainer, and nothing else imports one."""

@@ -1,0 +1,199 @@
+"""What the callbacks share: a run's averaged weights, and the way between them and its own."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from .._ops.api import FUNCTIONS
+from ..optim import FusedOptimizer, Offload
+from ..optim._ema import EMA
+from ..optim._model import Model, plain_name, unwrapped
+
+State = dict[str, Any]
+
+_FORMAT_VERSION = 1
+LABEL = "foreach.Averaging:"
+
+
+class Averages:
+    """An EMA, the iterates that schedule-free optimisers average, or both.
+
+    A checkpoint's model has the averages, as that is what was evaluated and what will be used. So
+    the state has the training weights that they displaced, beside the EMA's own.
+    """
+
+    def __init__(
+        self,
+        decay: float | None = None,
+        buffers: Literal["average", "copy", "live"] = "average",
+        *,
+        parameters: Iterable[Tensor | str | tuple[str, Tensor]] | None = None,
+    ) -> None:
+        if decay is not None:
+            EMA(nn.Module(), decay, buffers)  # to refuse a bad option now
+        elif buffers != "average" or parameters is not None:
+            raise ValueError(f"{LABEL} buffers and parameters are for an EMA, which needs a decay")
+        self.ema: EMA | None = None
+        self._decay, self._buffers = decay, buffers
+        self._parameters = None if parameters is None else list(parameters)
+        self._model: nn.Module | None = None
+        self._carried: Any = None  # between runs: the state that the last one left, or one loaded
+        self._run: ExitStack | None = None  # during a run: undoes what it has attached
+        self._applied: ExitStack | None = None  # while the model has the averages
+        self._schedule_free: list[Any] = []
+        self._updates_itself = False
+
+    def _start(self, model: nn.Module, optimizers: Sequence[Any], is_resumed: bool) -> ExitStack:
+        """Returns a stack that is closed when the run ends."""
+        self._model = model
+        saved = self._carried if is_resumed else self._state_of_what_is_held()
+        self._schedule_free = [x for x in optimizers if hasattr(x, "train") and hasattr(x, "eval")]
+        ema = self.ema = self._choose_ema(model, optimizers)
+        if ema is None and not self._schedule_free:
+            raise ValueError(
+                f"{LABEL} there is nothing to average; give it a decay, or use an optimiser that "
+                "has an `ema` or is schedule-free"
+            )
+        if saved is not None:
+            self._load(saved)
+        if is_resumed and ema is not None and (saved is None or saved["ema"] is None):
+            warnings.warn(f"{LABEL} the checkpoint has no EMA, so it starts afresh", stacklevel=2)
+            decay, ema.decay = ema.decay, 0  # an optimiser's own is older than the loaded weights
+            ema.update()
+            ema.decay = decay
+
+        self._carried, self._run = None, ExitStack()
+        are_ours = all([isinstance(x, (FusedOptimizer, Offload)) for x in optimizers])
+        self._updates_itself = self._decay is None or are_ours
+        for optimizer in optimizers if self._decay is not None and are_ours else ():
+            optimizer.ema = ema  # it then moves within the step's own pass
+            self._run.callback(setattr, optimizer, "ema", None)
+        return self._run
+
+    def _choose_ema(self, model: nn.Module, optimizers: Sequence[Any]) -> EMA | None:
+        own = {x.ema for x in optimizers if isinstance(getattr(x, "ema", None), EMA)}
+        if len(own) + (self._decay is not None) > 1:
+            raise ValueError(
+                f"{LABEL} it keeps one EMA, and got several; give it a decay, or the optimisers "
+                "one `ema`, but not both"
+            )
+        if self._decay is None:
+            return next(iter(own), None)
+        return EMA(model, self._decay, self._buffers, parameters=self._parameters)
+
+    def _after_step(self) -> None:
+        if self.ema is not None and not self._updates_itself:
+            self.ema.update()
+
+    def _apply(self) -> None:
+        """Puts the averages into the model, if a run has its training weights there."""
+        if self._run is None or self._applied is not None:
+            return
+        for optimizer in self._schedule_free:
+            optimizer.eval()
+        self._applied = ExitStack()
+        if self.ema is not None:
+            self._applied.enter_context(self.ema.applied())
+
+    def _withdraw(self) -> None:
+        """Makes the model and the optimisers ready to train."""
+        if self._run is None:
+            return
+        if self._applied is not None:
+            self._applied.close()
+            self._applied = None
+        for optimizer in self._schedule_free:
+            optimizer.train()
+
+    @contextmanager
+    def _applying(self) -> Iterator[None]:
+        was_applied = self._applied is not None
+        self._apply()
+        try:
+            yield
+        finally:
+            if not was_applied:
+                self._withdraw()
+
+    def _finish(self, keeps_model: bool = False) -> None:
+        """Ends any run, and leaves the model with the averages, or else with what it has."""
+        if self._run is None:
+            return
+        if not keeps_model:
+            self._apply()
+        tensors = list(self._displaced(with_iterates=keeps_model).values())
+        with torch.no_grad():
+            kept = FUNCTIONS["clone"](tensors)
+            self._apply()
+            self._carried = self._state()
+            assert self._applied is not None
+            self._applied.close()
+            FUNCTIONS["copy_"](tensors, kept)
+        self._run.close()
+        self._run = self._applied = None
+
+    def _tensors(self) -> dict[str, Tensor]:
+        assert self._model is not None
+        found = Model(unwrapped(self._model)).tensors()
+        return {name: x for name, (x, _) in found.items()}
+
+    def _displaced(self, with_iterates: bool) -> dict[str, Tensor]:
+        """The tensors that the EMA covers, and those that a schedule-free optimiser steps."""
+        ids = set() if self.ema is None else set(map(id, self.ema._tensors.values()))
+        for optimizer in self._schedule_free if with_iterates else ():
+            ids |= {id(param) for param in optimizer.state}
+        names = {id(x): (name, x) for name, x in reversed(self._tensors().items()) if id(x) in ids}
+        return dict(reversed(names.values()))
+
+    def _state(self) -> State | None:
+        """It goes with the optimisers' state dicts of the same moment, whichever their mode."""
+        if self._run is None:
+            return self._state_of_what_is_held()
+        if self._applied is not None:
+            self._applied.close()
+        try:
+            ema = None if self.ema is None else self.ema.state_dict()
+            tensors = self._displaced(with_iterates=self._applied is None)
+            weights = {name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}
+        finally:
+            if self._applied is not None and self.ema is not None:
+                self._applied.enter_context(self.ema.applied())
+        return {"version": _FORMAT_VERSION, "ema": ema, "weights": weights}
+
+    def _state_of_what_is_held(self) -> State | None:
+        """The carried state, unless the model has been given other weights since."""
+        if self._model is None or self._carried is None or self._carried["ema"] is None:
+            return None
+        tensors = self._tensors()
+        for name, average in self._carried["ema"]["averages"].items():
+            if name not in tensors or not torch.equal(tensors[name], average.to(tensors[name])):
+                return None
+        return self._carried
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        """Checks all of it first."""
+        if state.get("version") != _FORMAT_VERSION:
+            raise ValueError(
+                f"{LABEL} cannot load a state of version {state.get('version')}; "
+                f"this release reads version {_FORMAT_VERSION}"
+            )
+        named = self._tensors()
+        named = {plain_name(name): x for name, x in named.items()} | named
+        targets = {}
+        for name, weight in state["weights"].items():
+            x = targets[name] = named.get(name, named.get(plain_name(name)))
+            if x is None or x.shape != weight.shape:
+                raise RuntimeError(
+                    f"{LABEL} the checkpoint has {name!r} of shape {tuple(weight.shape)}, "
+                    "which the model lacks"
+                )
+        if state["ema"] is not None and self.ema is None:
+            warnings.warn(f"{LABEL} with no decay, the checkpoint's EMA is dropped", stacklevel=2)
+        elif state["ema"] is not None and self.ema is not None:
+            self.ema.load_state_dict(state["ema"] | {"decay": self.ema.decay})
+        with torch.no_grad():
+            FUNCTIONS["copy_"](targets, state["weights"])

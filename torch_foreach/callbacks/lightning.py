@@ -1,0 +1,64 @@
+"""A callback for Lightning's `Trainer`; see docs/recipes.md."""
+
+import copy
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+
+from ._averages import LABEL, Averages
+
+__all__ = ["Averaging"]
+
+
+class Averaging(Averages, Callback):
+    """Has `Trainer` validate and save the averaged weights, and resume with nothing lost.
+
+    With a `decay` it keeps an `fe.EMA`, made with these arguments and found in `ema`. Without one
+    it takes the optimisers' `ema`, if there is any. It also switches schedule-free optimisers'
+    mode. When training ends, the model has the averages.
+    """
+
+    _steps = 0
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        strategy = trainer.strategy
+        if isinstance(strategy, (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy)):
+            raise NotImplementedError(f"{LABEL} {type(strategy).__name__} shards the model")
+        run = self._start(module, trainer.optimizers, is_resumed=trainer.ckpt_path is not None)
+        self._steps, weights_of_module = trainer.global_step, strategy.lightning_module_state_dict
+
+        def averaged_weights() -> dict[str, Any]:
+            with self._applying():
+                return copy.deepcopy(weights_of_module())
+
+        # Not in `on_save_checkpoint`, which Lightning skips when it saves only the weights.
+        strategy.lightning_module_state_dict = averaged_weights
+        run.callback(delattr, strategy, "lightning_module_state_dict")
+        self._withdraw()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.global_step > self._steps:  # not while gradients accumulate
+            self._steps = trainer.global_step
+            self._after_step()
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._apply()
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._withdraw()
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._finish()
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, _: BaseException) -> None:
+        self._finish()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state() or {}
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, _: Any) -> None:
+        self._carried = None  # `load_state_dict` follows if the checkpoint has any
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._carried = state_dict  # for when the optimisers exist
