@@ -28,7 +28,7 @@ SUITES = [
         "features",
         "movement",
     ),
-    *("sweep", "sweep_1_thread", "examples", "distributed"),
+    *("sweep", "sweep_1_thread", "examples", "recipes", "distributed"),
 ]
 ON_REQUEST = ["cuda"]  # not part of `all`
 Results = dict[str, list[Result]]

@@ -10,7 +10,7 @@ REGRESSION = 0.85
 # A contender that is a time to stay under, for a cost that has no peer.
 BUDGET = "budget"
 # Suites whose table is on the page of that name, and so can be renewed alone.
-OWN_PAGES = ("formats", "offload", "recent")
+OWN_PAGES = ("formats", "offload", "recent", "recipes")
 
 
 def duration(seconds: float) -> str:

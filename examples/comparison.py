@@ -22,6 +22,17 @@ class Run:
     update_seconds: float = 0.0
     total_seconds: float = 0.0
 
+    def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, with its time counted as the update's."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            self.update_seconds += time.perf_counter() - start
+            return result
+
+        return call
+
     def clip_and_adamw(
         self, model: nn.Module, max_norm: float, **settings: Any
     ) -> Callable[[], None]:
@@ -47,7 +58,11 @@ class Run:
 
 
 def race(
-    train: Callable[[Run], Iterator[tuple[int, float]]], score: str, quiet: bool = False
+    train: Callable[[Run], Iterator[tuple[int, float]]],
+    score: str,
+    quiet: bool = False,
+    titles: dict[str, str] = TITLES,
+    update: str = "clip + AdamW",
 ) -> dict[str, Run]:
     """Trains once for each contender. They take turns, so that a drifting machine slows all alike.
 
@@ -55,11 +70,11 @@ def race(
     set-up is not timed, nor is a first turn on a spare model, which pays PyTorch's one-off costs.
     """
     say = (lambda _: None) if quiet else lambda text: print(text, flush=True)
-    say(f"{score}:\n{'step':>8}" + "".join(f"{title:>21}" for title in TITLES.values()))
-    for contender in TITLES:
+    say(f"{score}:\n{'step':>8}" + "".join(f"{title:>21}" for title in titles.values()))
+    for contender in titles:
         spare = train(Run(contender))
         next(spare), next(spare)
-    runs = {contender: Run(contender) for contender in TITLES}
+    runs = {contender: Run(contender) for contender in titles}
 
     def turns(run: Run) -> Iterator[int]:
         start = None
@@ -72,17 +87,21 @@ def race(
 
     for step, *_ in zip(*map(turns, runs.values()), strict=True):
         say(f"{step:8}" + "".join(f"{run.scores[-1]:21.4f}" for run in runs.values()))
-    say(summary(runs))
+    say(summary(runs, titles, update))
     return runs
 
 
-def summary(runs: dict[str, Run]) -> str:
-    ours = runs["ours"]
-    lines = [f"\n{'':20}{'clip + AdamW':>14}{'end to end':>14}"]
-    for name, run in runs.items():
-        lines.append(f"{TITLES[name]:20}{run.update_seconds:12.3f} s{run.total_seconds:12.3f} s")
-    for name in ("default", "fused"):
-        update = runs[name].update_seconds / ours.update_seconds
-        total = runs[name].total_seconds / ours.total_seconds
-        lines.append(f"{'gain over ' + name:20}{update:13.2f}x{total:13.2f}x")
+def summary(runs: dict[str, Run], titles: dict[str, str], update: str) -> str:
+    """The update has a column if it was timed."""
+    columns = {
+        update: {name: run.update_seconds for name, run in runs.items()},
+        "end to end": {name: run.total_seconds for name, run in runs.items()},
+    }
+    columns = {head: seconds for head, seconds in columns.items() if seconds["ours"]}
+    lines = [f"\n{'':20}" + "".join(f"{head:>14}" for head in columns)]
+    for name, title in titles.items():
+        lines.append(f"{title:20}" + "".join(f"{x[name]:12.3f} s" for x in columns.values()))
+    for name in [name for name in titles if name != "ours"]:
+        gains = "".join(f"{x[name] / x['ours']:13.2f}x" for x in columns.values())
+        lines.append(f"{'gain over ' + name:20}{gains}")
     return "\n".join(lines)
