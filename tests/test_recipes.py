@@ -45,6 +45,7 @@ def test_the_pages_code_is_that_of_the_script_that_it_names():
     assert shown
 
 
+@pytest.mark.filterwarnings("ignore:.*has no state that may be narrow")
 def test_the_bytes_of_state_are_those_in_the_manual():
     table = page("choosing.md").partition("## Bytes of state")[2]
     listed = {
@@ -68,7 +69,7 @@ def test_the_bytes_of_state_are_those_in_the_manual():
 
 # Eight updates of each, and then the calls that one update should be.
 SHORT = {"PPO": ({"n_steps": 128, "n_epochs": 4}, 128), "SAC": ({"learning_starts": 32}, 40)}
-CALLS = {"PPO": ["total_norm", "clip_grads_with_norm_", "adam"], "SAC": ["adam"] * 3 + ["lerp_"]}
+CALLS = {"PPO": ["total_norm", "clip_grads_with_norm_", "Adam"], "SAC": ["Adam"] * 3 + ["lerp_"]}
 
 
 def learned(sb3, algorithm, contender):
@@ -86,7 +87,8 @@ def test_sb3_learns_as_it_does_by_itself_with_every_part_on_our_kernels(sb3, alg
     _, expected = learned(sb3, algorithm, "default")
     with sb3.accelerated(), fe.explain() as report:
         _, actual = learned(sb3, algorithm, "ours")
-    assert [call.name for call in report if call.paths] == CALLS[algorithm] * 8
+    names = [call.name for call in report if call.paths and call.name != "zero_"]  # of new state
+    assert names == CALLS[algorithm] * 8
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours - theirs).norm() < 1e-3 * theirs.norm()
 

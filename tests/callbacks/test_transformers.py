@@ -36,13 +36,13 @@ pytestmark = pytest.mark.filterwarnings("error:foreach")
 
 class Trainer(transformers.Trainer):
     def get_train_dataloader(self):
-        return torch.utils.data.DataLoader(list(batches()), batch_size=1)
+        return torch.utils.data.DataLoader([{"x": x} for x in batches()], batch_size=1)
 
     def get_eval_dataloader(self, dataset=None):
         return torch.utils.data.DataLoader([{"x": batches()[0]}], batch_size=1)
 
     def compute_loss(self, model, inputs, **_):
-        return loss_of(model, inputs[0])
+        return loss_of(model, inputs["x"][0])
 
     def prediction_step(self, model, inputs, *_, **__):
         return loss_of(model, inputs["x"][0]).detach(), None, None
