@@ -26,14 +26,9 @@ def private_step(
     rows = [grad.reshape(len(grad), -1) for grad in per_sample]  # one for each sample
     norms = torch.stack(fe.norm(rows, dim=1)).norm(dim=0)
     shares = (bound / (norms + 1e-6)).clamp(max=1)[None]
-    sums = fe.mm([shares] * len(rows), rows)
-    sums = [total.view_as(param) for total, param in zip(sums, params, strict=True)]
-    descend_(params, sums, rate=lr / len(norms), std=noise * bound)
-
-
-@fe.fuse
-def descend_(param: Tensor, total: Tensor, *, rate: float, std: float) -> None:
-    param -= rate * (total + std * torch.randn_like(total))
+    total = fe.flatten(fe.mm([shares] * len(rows), rows))
+    total.add_(torch.randn_like(total), alpha=noise * bound)
+    fe.sub_(params, fe.unflatten(total, params), alpha=lr / len(norms))
 
 
 @torch.no_grad()

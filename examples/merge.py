@@ -21,16 +21,16 @@ TITLES = {"loop": "PyTorch's loop", "ours": "torch_foreach"}
 
 
 @fe.fuse
-def slerp(a: Tensor, b: Tensor, *, t: float) -> Tensor:
+def slerp_(out: Tensor, a: Tensor, b: Tensor, *, t: float) -> None:
     cos = (a * b).sum() / (a.norm() * b.norm())
     angle, is_arc = cos.acos(), cos.abs() < 0.9995  # or else parallel, or zero: take the line
     of_a = torch.where(is_arc, ((1 - t) * angle).sin() / angle.sin(), 1 - t)
     of_b = torch.where(is_arc, (t * angle).sin() / angle.sin(), t)
-    return of_a * a + of_b * b
+    out.copy_(of_a * a + of_b * b)
 
 
 def merge_by_slerp(merged: nn.Module, first: nn.Module, second: nn.Module) -> None:
-    fe.copy_(fe.weights(merged), slerp(fe.weights(first), fe.weights(second), t=0.3))
+    slerp_(fe.weights(merged), fe.weights(first), fe.weights(second), t=0.3)
 
 
 @fe.fuse

@@ -20,7 +20,7 @@ from torch import Tensor
 
 import torch_foreach as fe
 
-TURNS = {"PPO": (2048, 5), "SAC": (200, 8)}  # the moves in one, and how many
+TURNS = {"PPO": (2048, 4), "SAC": (125, 8)}  # the moves in one, and how many
 
 
 def ppo(**settings: Any) -> PPO:
@@ -97,6 +97,6 @@ def compare(algorithm: str, turns: int | None = None, quiet: bool = False) -> di
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithm", choices=TURNS, nargs="?", default="PPO")
-    parser.add_argument("--turns", type=int, help="of 2,048 moves for PPO, and 200 for SAC")
+    parser.add_argument("--turns", type=int, help="of 2,048 moves for PPO, and 125 for SAC")
     options = parser.parse_args()
     compare(options.algorithm, options.turns)

@@ -146,7 +146,8 @@ def test_slerp_is_the_loops(example):
 
 
 def test_slerp_follows_the_circle(example):
-    (point,) = example("merge").slerp([torch.tensor([2.0, 0])], [torch.tensor([0, 2.0])], t=1 / 3)
+    point = torch.tensor([2.0, 0])
+    example("merge").slerp_([point], [point], [torch.tensor([0, 2.0])], t=1 / 3)
     assert_close(point, torch.tensor([3**0.5, 1]))
 
 

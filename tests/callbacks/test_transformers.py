@@ -187,5 +187,7 @@ def test_what_cannot_work_is_refused_before_any_step(tmp_path):
 
 
 def test_importing_the_package_imports_no_trainer():
-    code = "import sys, torch_foreach.callbacks; print({'transformers', 'lightning'} & {*sys.modules})"
+    code = (
+        "import sys, torch_foreach.callbacks; print({'transformers', 'lightning'} & {*sys.modules})"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._core.native import native
-from .._core.private_torch import places_of_clipping
+from .._core.private_torch import places_of_clipping, set_grad_enabled
 from . import clip
+from .api import FUNCTIONS
 
 Tensors = Tensor | Iterable[Tensor]
 Function = Callable[..., Any]
@@ -40,16 +41,30 @@ def _common_dtype(tensors: list[Tensor], foreach: bool | None) -> torch.dtype | 
 
 
 def _norm(
-    tensors: list[Tensor], norm_type: float, error_if_nonfinite: bool, foreach: bool | None
+    tensors: list[Tensor],
+    norm_type: float,
+    error_if_nonfinite: bool,
+    foreach: bool | None,
+    clip_to: float | None = None,
 ) -> Tensor | None:
-    """In PyTorch's dtype, or None if the call is for PyTorch."""
+    """In PyTorch's dtype, or None if the call is for PyTorch. It may clip them too."""
     dtype, order = _common_dtype(tensors, foreach), float(norm_type)
     # PyTorch takes a norm of norms, which for order 0 counts tensors and not elements.
     if dtype is None or not order > 0 or (order == torch.inf and 0 in map(torch.numel, tensors)):
         return None
-    norm = clip.get_total_norm(tensors, order)
-    norm = norm if norm.dtype is dtype else norm.to(dtype)
-    return None if error_if_nonfinite and not norm.isfinite() else norm
+    # On a small model, each layer of Python around these two calls costs as much as they do.
+    was_enabled = torch.is_grad_enabled()
+    try:
+        set_grad_enabled(False)
+        norm = FUNCTIONS["total_norm"](tensors, order)
+        norm = norm if norm.dtype is dtype else norm.to(dtype)
+        if error_if_nonfinite and not norm.isfinite():
+            return None
+        if clip_to is not None:
+            clip._clip_grads_with_norm_(tensors, total_norm=norm, max_norm=clip_to)
+        return norm
+    finally:
+        set_grad_enabled(was_enabled)
 
 
 def get_total_norm(
@@ -87,10 +102,10 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     listed, options = _listed(parameters), (norm_type, error_if_nonfinite, foreach)
-    norm = _norm(_gradients(listed), *options) if float(max_norm) >= 0 else None
+    bound = float(max_norm)
+    norm = _norm(_gradients(listed), *options, bound) if bound >= 0 else None
     if norm is None:
         return theirs(listed or parameters, max_norm, *options)  # it warns of an empty generator
-    clip.clip_grads_with_norm_(listed, float(max_norm), norm)
     return norm
 
 
