@@ -40,7 +40,13 @@ validation:
 theme:
   name: material
   font: false # the theme's would come from another host
-  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - search.highlight
+    - toc.integrate
+extra_css: [site.css]
 
 plugins:
   - search:
