@@ -1,5 +1,7 @@
 """The callback in Lightning's `Trainer`, against a plain loop."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from averaging_support import (
@@ -160,3 +162,24 @@ def test_a_checkpoint_that_does_not_match_says_so(tmp_path):
         torch.save(checkpoint | {"callbacks": {"Averaging": state | change}}, tmp_path / "bad.ckpt")
         with pytest.raises((ValueError, RuntimeError), match=words):
             resume(None, "bad.ckpt")
+
+
+def test_a_state_of_version_1_resumes(tmp_path):
+    """As the manual lays it out, in a checkpoint that was made without the callback."""
+    trainer = trainer_for(max_epochs=1)
+    trainer.fit(module := Module())
+    trainer.save_checkpoint(tmp_path / "plain.ckpt")
+    averages = expected(THEIR_ADAMW)
+    halfway = {f"net.{name}": x for name, x in averages[STEPS // 2].items()}
+    ema = {"version": 1, "decay": DECAY, "averages": halfway}
+    state = {"version": 1, "ema": ema, "weights": snapshot(module)}
+    changes = {"state_dict": halfway, "callbacks": {"Averaging": state}}
+    torch.save(torch.load(tmp_path / "plain.ckpt") | changes, tmp_path / "old.ckpt")
+    trainer_for(Averaging(DECAY)).fit(module := Module(), ckpt_path=tmp_path / "old.ckpt")
+    assert_close(snapshot(module.net), averages[STEPS])
+
+
+def test_a_strategy_that_shards_is_refused():
+    trainer = SimpleNamespace(strategy=lightning.pytorch.strategies.FSDPStrategy())
+    with pytest.raises(NotImplementedError, match="FSDPStrategy shards"):
+        Averaging(DECAY).on_train_start(trainer, Module())

@@ -184,6 +184,9 @@ def test_what_cannot_work_is_refused_before_any_step(tmp_path):
     with pytest.raises(ValueError, match="but not both"):
         trainer.train()
     assert_close(snapshot(trainer.model), snapshot(network()))
+    trainer.args.deepspeed = "settings.json"
+    with pytest.raises(NotImplementedError, match="DeepSpeed and FSDP"):
+        Averaging(DECAY).on_train_begin(trainer.args, trainer.state, trainer.control)
 
 
 def test_importing_the_package_imports_no_trainer():
