@@ -10,9 +10,8 @@ from torch import Tensor
 from .._core.arguments import lasting, tensor_lists
 from .._tracing.fuse import kernel
 from .api import FUNCTIONS
+from .glossary import explained
 from .types import Tensors
-
-_PLAIN = {Tensor, torch.nn.Parameter}
 
 
 def clip_factor(total_norm: Any, max_norm: Any) -> Any:
@@ -31,14 +30,18 @@ def check_bound(caller: str, name: str, bound: float) -> float:
 
 
 def _listed(tensors: Any) -> Any:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+    return [tensors] if isinstance(tensors, Tensor) else lasting(tensors)
 
 
 def _gradients(caller: str, parameters: Any) -> list[Tensor]:
-    parameters = lasting(_listed(parameters))
-    if type(parameters) is not list or not set(map(type, parameters)) <= _PLAIN:
-        (parameters,) = tensor_lists(caller, ["parameters"], [parameters])[1]
-    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
+    parameters = _listed(parameters)
+    if type(parameters) in (list, tuple):
+        try:
+            return [grad for parameter in parameters if (grad := parameter.grad) is not None]
+        except AttributeError:  # it holds more than tensors
+            pass
+    (leaves,) = tensor_lists(caller, ["parameters"], [parameters])[1]
+    return [leaf.grad for leaf in leaves if leaf.grad is not None]
 
 
 def _stored(grad: Tensor) -> Tensor:
@@ -53,6 +56,7 @@ def _scale(grads: list[Tensor], max_norm: float, total_norm: Tensor) -> None:
         _clip_grads_with_norm_(grads, total_norm=total_norm.reshape(()), max_norm=max_norm)
 
 
+@explained
 def get_total_norm(
     tensors: Tensor | Tensors,
     norm_type: float | str = 2.0,
@@ -70,6 +74,7 @@ def get_total_norm(
     return norm
 
 
+@explained
 def clip_grads_with_norm_(
     parameters: Tensor | Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
@@ -78,6 +83,7 @@ def clip_grads_with_norm_(
     _scale(_gradients("clip_grads_with_norm_", parameters), max_norm, total_norm)
 
 
+@explained
 def clip_grad_norm_(
     parameters: Tensor | Tensors,
     max_norm: float,
@@ -93,6 +99,7 @@ def clip_grad_norm_(
     return total_norm
 
 
+@explained
 def clip_grad_value_(
     parameters: Tensor | Tensors, clip_value: float, foreach: bool | None = None
 ) -> None:
