@@ -16,7 +16,7 @@ from torch.func import functional_call, grad_and_value, vmap
 import torch_foreach as fe
 
 TITLES = {"loop": "PyTorch's loop", "ours": "torch_foreach"}
-BATCH, FEATURES, CLASSES, STEPS_IN_A_TURN = 64, 32, 4, 50
+BATCH, FEATURES, CLASSES, STEPS_IN_A_TURN = 64, 32, 4, 25
 
 
 @torch.no_grad()
@@ -72,12 +72,12 @@ def train(run: Run, steps: int) -> Iterator[tuple[int, float]]:
             yield step, losses.mean().item()
 
 
-def compare(steps: int = 500, quiet: bool = False) -> dict[str, Run]:
+def compare(steps: int = 300, quiet: bool = False) -> dict[str, Run]:
     training = functools.partial(train, steps=steps)
     return race(training, "Loss on the latest batch", quiet, TITLES, "private step")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=300)
     compare(parser.parse_args().steps)

@@ -78,12 +78,12 @@ def train(run: Run, steps: int, runs: int, decay: float = 0.95) -> Iterator[tupl
         yield done * steps, model(held_out, labels=held_out).loss.item()
 
 
-def compare(steps: int = 60, quiet: bool = False) -> dict[str, Run]:
-    training = functools.partial(train, steps=steps, runs=6)
+def compare(steps: int = 40, quiet: bool = False) -> dict[str, Run]:
+    training = functools.partial(train, steps=steps, runs=4)
     return race(training, "Loss of the average", quiet, TITLES)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=60, help="in each of six runs")
+    parser.add_argument("--steps", type=int, default=40, help="in each of four runs")
     compare(parser.parse_args().steps)

@@ -64,13 +64,13 @@ def train(run: Run, steps: int, runs: int, decay: float = 0.8) -> Iterator[tuple
         yield done * steps, module.model(held_out).item()
 
 
-def compare(steps: int = 60, quiet: bool = False) -> dict[str, Run]:
+def compare(steps: int = 40, quiet: bool = False) -> dict[str, Run]:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    return race(functools.partial(train, steps=steps, runs=6), "Loss of the average", quiet)
+    return race(functools.partial(train, steps=steps, runs=4), "Loss of the average", quiet)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=60, help="in each of six runs")
+    parser.add_argument("--steps", type=int, default=40, help="in each of four runs")
     compare(parser.parse_args().steps)

@@ -18,6 +18,7 @@ import torch_foreach as fe
 
 Weights = dict[str, Tensor]
 TITLES = {"loop": "PyTorch's loop", "ours": "torch_foreach"}
+TURNS = {"SLERP": 20, "TIES": 4}
 
 
 @fe.fuse
@@ -104,7 +105,7 @@ def merging(run: Run, method: str, given: list[nn.Module]) -> Iterator[tuple[int
     base, *models = copy.deepcopy(given[0]), *given[1:]
     is_ours = run.contender == "ours"
     yield 0, base.positions.norm().item()
-    for turn in range(1, 6):
+    for turn in range(1, TURNS[method] + 1):
         if method == "SLERP":
             (merge_by_slerp if is_ours else slerp_loop)(base, models[0], models[1])
         else:
@@ -112,14 +113,14 @@ def merging(run: Run, method: str, given: list[nn.Module]) -> Iterator[tuple[int
         yield turn, base.positions.norm().item()
 
 
-def compare(method: str, layers: int = 6, quiet: bool = False) -> dict[str, Run]:
+def compare(method: str, layers: int = 3, quiet: bool = False) -> dict[str, Run]:
     merges = functools.partial(merging, method=method, given=family(512, layers))
     return race(merges, f"The norm of one tensor, after each merge by {method}", quiet, TITLES)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("method", choices=["SLERP", "TIES"], nargs="?", default="SLERP")
-    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("method", choices=TURNS, nargs="?", default="SLERP")
+    parser.add_argument("--layers", type=int, default=3)
     options = parser.parse_args()
     compare(options.method, options.layers)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 import torch_foreach as fe
 
-TURNS = {"PPO": (2048, 4), "SAC": (125, 8)}  # the moves in one, and how many
+TURNS = {"PPO": (512, 6), "SAC": (110, 5)}  # the moves in one, and how many
 
 
 def ppo(**settings: Any) -> PPO:
@@ -38,7 +38,7 @@ def sac(**settings: Any) -> SAC:
 
 @torch.no_grad()
 def polyak_update(params: Iterable[Tensor], targets: Iterable[Tensor], tau: float) -> None:
-    fe.lerp_(targets, params, tau)
+    fe.lerp_(list(targets), list(params), tau)
 
 
 @contextmanager
@@ -79,7 +79,8 @@ def timing(run: Run, agent: PPO | SAC) -> Iterator[None]:
 
 
 def train(run: Run, algorithm: str, moves: int, turns: int) -> Iterator[tuple[int, float]]:
-    agent = agent_for(algorithm, run.contender)
+    rollout = {"n_steps": moves} if algorithm == "PPO" else {}  # as many updates for each move
+    agent = agent_for(algorithm, run.contender, **rollout)
     yield 0, 0.0
     for _ in range(turns):
         with accelerated() if run.contender == "ours" else nullcontext(), timing(run, agent):
@@ -97,6 +98,6 @@ def compare(algorithm: str, turns: int | None = None, quiet: bool = False) -> di
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithm", choices=TURNS, nargs="?", default="PPO")
-    parser.add_argument("--turns", type=int, help="of 2,048 moves for PPO, and 125 for SAC")
+    parser.add_argument("--turns", type=int, help="of 512 moves for PPO, and 110 for SAC")
     options = parser.parse_args()
     compare(options.algorithm, options.turns)

@@ -197,6 +197,6 @@ def test_the_private_steps_noise_is_new_for_each_tensor_and_step_and_has_its_siz
 
 
 def test_private_training_learns_and_its_race_is_printed(example, capsys):
-    runs = example("dp_sgd").compare(steps=50)
+    runs = example("dp_sgd").compare(steps=40)
     assert runs["ours"].scores[-1] < 0.9 * runs["ours"].scores[0]
     assert "gain over loop" in capsys.readouterr().out
