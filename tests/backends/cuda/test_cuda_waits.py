@@ -1,6 +1,5 @@
 """Steps that never wait for the device: skipped there, scaled there, or held by a CUDA graph."""
 
-import copy
 import io
 import math
 
@@ -54,14 +53,19 @@ class Run:
 
 
 def as_a_scaler_would(optimizer, device, scale, found_inf):
-    optimizer.grad_scale, optimizer.found_inf = device.put([torch.tensor(scale), torch.tensor(found_inf)])
+    optimizer.grad_scale, optimizer.found_inf = device.put(
+        [torch.tensor(scale), torch.tensor(found_inf)]
+    )
     optimizer.step()
     del optimizer.grad_scale, optimizer.found_inf
 
 
 @each("setting", SETTINGS)
 def test_the_device_skips_a_step_that_is_not_finite(setting, device):
-    run, unguarded = Run(setting, device, skip_nonfinite=True), Run(setting, device, capturable=True)
+    run, unguarded = (
+        Run(setting, device, skip_nonfinite=True),
+        Run(setting, device, capturable=True),
+    )
     run.load(1).step()
     before = run.everything()
     with device.never_waiting():
@@ -129,7 +133,7 @@ def test_checkpoints_pass_between_capturable_optimisers_and_others(setting, devi
     torch.save(device.get(run.optimizer.state_dict()), file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert saved["param_groups"][0].get("rounding_step", 1) == 1
-    run.optimizer.load_state_dict(copy.deepcopy(usual.optimizer.state_dict()))
+    run.optimizer.load_state_dict(usual.optimizer.state_dict())
     assert run.optimizer.param_groups[0]["capturable"]
     assert all(x.is_cuda for x in counts_of(run.optimizer))
 
