@@ -72,10 +72,10 @@ def _audit(wheel: Path, folder: Path) -> Path:
 
 def build(python: str, minors: list[str], destination: Path) -> Path:
     """`python` is a version or a program, and no `minors` stands for all that it has."""
-    version = _run(
+    python, version = _run(
         *("uv", "run", "--quiet", "--no-project", "--python", python, "python", "-c"),
-        "import sysconfig; print(sysconfig.get_python_version())",
-    )
+        "import sys, sysconfig; print(sys.executable); print(sysconfig.get_python_version())",
+    ).splitlines()
     minors = list(dict.fromkeys(minors)) or [m for m in SUPPORTED if version in SUPPORTED[m]]
     if not minors:
         sys.exit(f"No supported torch is published for Python {version}. Name one to try it.")

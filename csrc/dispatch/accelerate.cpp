@@ -11,6 +11,7 @@
 #include "dispatch/unbox.h"
 #include "plan/run.h"
 #include "plan/tensors.h"
+#include "routines/routine.h"
 
 namespace foreach {
 namespace {
@@ -98,6 +99,29 @@ class AtenKernel final : public c10::OperatorKernel {
   std::vector<c10::IValue> defaults_;
 };
 
+// aten::_foreach_mm, the one list op of aten's that is a routine here.
+void multiply_matrices(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  std::vector<c10::TensorImpl*> operands[2];
+  for (int side : {0, 1}) {
+    for (const c10::IValue& value : torch::jit::peek(*stack, side, 2).toListRef())
+      operands[side].push_back(value.unsafeToTensorImpl());
+  }
+  std::optional<std::vector<at::TensorBase>> products;
+  if (!operands[0].empty() && operands[0].size() == operands[1].size()) {
+    const RoutineCall::List lists[] = {{"self", operands[0]}, {"mat2", operands[1]}};
+    products = RoutineCall("mm", lists, {}, {}, {}).run();
+  }
+  if (!products || !std::ranges::all_of(*products, &at::TensorBase::defined))
+    return op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
+  torch::jit::drop(*stack, 2);
+  stack->emplace_back(box(std::move(*products)));
+}
+
+bool has_only_composite(const std::optional<c10::OperatorHandle>& op) {
+  return op && !op->hasKernelForDispatchKey(DispatchKey::CPU) &&
+         op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
+}
+
 }  // namespace
 
 void set_accelerated(bool on) {
@@ -113,15 +137,14 @@ void set_accelerated(bool on) {
     const std::string qualified = overload.qualified_name(),
                       name = qualified.substr(0, qualified.find('.'));
     const auto theirs = dispatcher.findSchema({"aten::_foreach_" + name, overload.name});
-    if (!theirs || theirs->hasKernelForDispatchKey(DispatchKey::CPU) ||
-        !theirs->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)) {
-      continue;
-    }
+    if (!has_only_composite(theirs)) continue;
     const auto ours = dispatcher.findSchema({"foreach::" + name, overload.name});
     library->impl(("_foreach_" + qualified).c_str(),
                   torch::CppFunction::makeFromBoxedFunctor(
                       std::make_unique<AtenKernel>(overload, ours->schema(), theirs->schema())));
   }
+  if (has_only_composite(dispatcher.findSchema({"aten::_foreach_mm", ""})))
+    library->impl("_foreach_mm", torch::CppFunction::makeFromBoxedFunction<multiply_matrices>());
 }
 
 }  // namespace foreach

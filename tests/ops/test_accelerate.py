@@ -165,6 +165,25 @@ def test_what_pytorch_refuses_is_refused_in_the_same_words(call):
     assert str(ours.value) == str(stock.value)
 
 
+@pytest.mark.skipif(not hasattr(torch, "_foreach_mm"), reason="this PyTorch lacks the op")
+def test_matrix_products():
+    xs, ys = samples([(3, 4), (0, 2), (9, 5)]), samples([(4, 2), (2, 3), (5, 9)])
+    mixed = [xs[0], torch.ones(2, 2).long()], [ys[0], torch.ones(2, 2).long()]
+    with fe.accelerate():
+        with natively() as report:
+            actual = torch._foreach_mm(xs, ys)
+        partly = torch._foreach_mm(*mixed)
+    assert [call.name for call in report] == ["mm"]
+    assert_same(actual, torch._foreach_mm(xs, ys))
+    assert_same(partly, torch._foreach_mm(*mixed))
+    for refused in [(xs, ys[:1]), (xs, xs), ([xs[0]], [ys[0].double()])]:
+        with pytest.raises(RuntimeError) as stock:
+            torch._foreach_mm(*refused)
+        with fe.accelerate(), pytest.raises(RuntimeError) as ours:
+            torch._foreach_mm(*refused)
+        assert str(ours.value) == str(stock.value)
+
+
 def test_hand_overs_do_not_come_back():
     x = torch.arange(8.0)
     expected = copy.deepcopy(x)
