@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "csrc": ["core", "ops", "compiler", "cpu", "plan", "routines", "dispatch", "python"],
     "torch_foreach": [
-        *("_C", "_core", "_eager", "_tracing", "_ops", "_grad", "_backends"),
+        *("_build", "_C", "_core", "_eager", "_tracing", "_ops", "_grad", "_backends"),
         *("optim", "callbacks"),
     ],
 }
