@@ -10,15 +10,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "csrc": ["core", "ops", "compiler", "cpu", "plan", "routines", "dispatch", "python"],
     "torch_foreach": [
-        "_build",
-        "_C",
-        "_core",
-        "_eager",
-        "_tracing",
-        "_ops",
-        "_grad",
-        "_backends",
-        "optim",
+        *("_build", "_C", "_core", "_eager", "_tracing", "_ops", "_grad", "_backends"),
+        *("optim", "callbacks"),
     ],
 }
 

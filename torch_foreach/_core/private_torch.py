@@ -2,13 +2,14 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,6 +31,10 @@ def memory_of(tensor: Tensor) -> int:
         return tensor.untyped_storage()._cdata
     except RuntimeError:  # sparse, or wrapped by a transform
         return id(root_of(tensor))
+
+
+# How pytree takes each class of container apart, and the class under which it knows a value.
+PYTREE_NODES, pytree_kind = _pytree.SUPPORTED_NODES, _pytree._get_node_type
 
 
 def in_func_transform() -> bool:
@@ -127,24 +132,50 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
 set_grad_enabled = torch._C._set_grad_enabled  # a tenth of the cost of `with torch.no_grad()`
 
 
+def places_of_clipping(name: str) -> list[tuple[Any, str]]:
+    """Each module and name under which a clipping function of `torch.nn.utils` is looked up.
+    `clip_grad_norm_` reaches its two halves through private ones."""
+    home = torch.nn.utils.clip_grad
+    return [(torch.nn.utils, name), *[(home, x) for x in (name, f"_{name}") if hasattr(home, x)]]
+
+
 def is_profiled() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+def is_step_observed(optimizer: torch.optim.Optimizer, by_profiler: bool = True) -> bool:
     """Whether `Optimizer`'s wrapper around `step` has anything to do: hooks, or a profiler."""
     return bool(
         len(optimizer._optimizer_step_pre_hooks)  # Dynamo guards on a length, but not on a truth
         or len(optimizer._optimizer_step_post_hooks)
         or len(_global_optimizer_pre_hooks)
         or len(_global_optimizer_post_hooks)
-        or torch.autograd.profiler._is_profiler_enabled
+        or (by_profiler and torch.autograd.profiler._is_profiler_enabled)
     )
+
+
+def is_wrapped_by_scheduler(step: Any) -> bool:
+    """Whether this is a scheduler's wrapper, straight around a class's method."""
+    inner = getattr(step, "__wrapped__", None)
+    return hasattr(step, "_wrapped_by_lr_sched") and not hasattr(inner, "_wrapped_by_lr_sched")
+
+
+SCALER_METHODS = ("unscale_", "_maybe_opt_step")  # which its fused protocol does not call
+
+
+def fused_kernel(name: str) -> Callable[..., None]:
+    return getattr(torch, f"_fused_{name}_")
+
+
+def mark_static(tensors: Iterable[Tensor]) -> None:
+    """`torch._dynamo.mark_static_address`, without the import."""
+    for x in tensors:
+        x._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
 
 
 def unflattened(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
     """Consecutive views with these tensors' shapes, in one call."""
-    return list(torch._C._nn.unflatten_dense_tensors(flat, likes))
+    return list(torch._C._nn.unflatten_dense_tensors(flat, list(likes)))
 
 
 current_backward_pass = torch._C._current_graph_task_id  # a nested one has another

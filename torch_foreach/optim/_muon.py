@@ -1,10 +1,11 @@
 """`torch.optim.Muon`, with AdamW for the parameters that are not matrices."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .._core.private_torch import has_bfloat16_products
 from .._ops.api import FUNCTIONS
@@ -12,9 +13,11 @@ from .._tracing.beyond import stage
 from ._adam import adam
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, rounding_once
+from ._keywords import CautiousCapturable
 from ._options import Group, checked
 
 _BATCH_ELEMENTS = 1 << 21  # more would leave the cache between one product and the next
+_MOST_BATCHED = 1 << 21  # multiplications in a product; a larger one keeps the cores busy alone
 _LEAST_NARROW = 32  # the side under which bfloat16 products do not repay their packing
 _GRAM_STEPS = 5
 _ADAMW: Group = {"adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8}
@@ -58,12 +61,18 @@ def newton_schulz(updates: Sequence[Any], *, a: float, b: float, c: float, steps
     for x in wholes:
         alike.setdefault((x.shape, x.dtype, x.device), []).append(x)
     for (shape, *_), tensors in alike.items():
-        count = max(_BATCH_ELEMENTS // max(shape.numel(), 1), 1)
-        for at in range(0, len(tensors) if shape.numel() else 0, count):
+        if not (size := shape.numel()):
+            continue
+        # A BLAS rounds a batch in another way than a lone product. So that a step in parts keeps
+        # its bits, the shape alone decides, and a batch of one is made up to two.
+        is_small = size * min(shape[0], size // shape[0]) <= _MOST_BATCHED
+        count = max(_BATCH_ELEMENTS // size, 1) if is_small or not tensors[0].is_cpu else 1
+        for at in range(0, len(tensors), count):
             own = tensors[at : at + count]
-            batch = torch.stack(own).flatten(2) if len(own) > 1 else own[0].flatten(1)
-            found = _iterated(batch, a, b, c, int(steps)).unflatten(-1, shape[1:])
-            FUNCTIONS["copy_"](own, found.unbind() if len(own) > 1 else [found])
+            batch = torch.stack(own * 2 if len(own) == 1 else own) if count > 1 else own[0]
+            found = _iterated(batch.flatten(1 + (count > 1)), a, b, c, int(steps))
+            found = found.unflatten(-1, shape[1:])
+            FUNCTIONS["copy_"](own, found.unbind()[: len(own)] if count > 1 else [found])
     return [
         x if whole is x else _sharded_like(x, whole)
         for x, whole in zip(updates, wholes, strict=True)
@@ -158,11 +167,11 @@ class Muon(BuiltIn):
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
         *,
         adamw_betas: tuple[float, float] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
-        **common: Any,
+        **common: Unpack[CautiousCapturable],
     ) -> None:
         # torch.distributed.checkpoint wants every key of ours to be in a checkpoint of PyTorch's.
         defaults = {k: x for k, x in checked(locals()).items() if k not in _ADAMW or x != _ADAMW[k]}

@@ -8,13 +8,13 @@ groups     shapes a reduction over some dimensions for such a kernel
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._core.call import LIST, TENSORS, Call
+from ..._core.call import Call, tensor_arguments
 from ..._core.graph import Graph
 from ..._core.private_torch import in_forward_mode, in_func_transform
 from ..backend import Batch, Job, Layout
@@ -22,6 +22,9 @@ from ..backend import Batch, Job, Layout
 PLAIN_TYPES: set[type] = {Tensor, torch.nn.Parameter}  # which leaves out fake tensors too
 _BARELY_SUPPORTED = {torch.uint16, torch.uint32}  # by PyTorch's ops
 _BORROWING_SHAPES = ("like", "noise", "out", "unpack")  # from a tensor that is not read for it
+
+# A temporary is as large as its inputs, so a long list goes through in slices.
+SLICE_ELEMENTS = 1 << 25
 
 generates_kernels = False
 
@@ -36,22 +39,40 @@ def is_capturing() -> bool:
 
 
 def beside(x: Tensor, other: Tensor) -> Tensor:
-    return x.to(other.device)
+    """`other` is on a GPU, so this needs no wait."""
+    return x.to(other.device, non_blocking=True)
+
+
+def is_on_device(argument: Any) -> bool:
+    """A batch's entries agree on that."""
+    first = argument[0] if isinstance(argument, (list, tuple)) else argument
+    return isinstance(first, Tensor) and first.is_cuda
+
+
+def slices(tensors: Sequence[Tensor]) -> Iterator[slice]:
+    start = elements = 0
+    for position, size in enumerate(map(Tensor.numel, tensors)):
+        if elements and elements + size > SLICE_ELEMENTS:
+            yield slice(start, position)
+            start, elements = position, 0
+        elements += size
+    yield slice(start, len(tensors))
 
 
 def accepts(call: Call, batch: Batch) -> bool:
-    graph, first = call.graph, batch.entries[0]
+    graph, values, first = call.graph, call.values, batch.entries[0]
     if batch.program is None or batch.layout is Layout.OPAQUE:
         return False
-    swept = [call.values[a][first] for a in call.lists(scalars=False)]
-    pairs = [(call.forms[a], call.values[a]) for a in graph.used]
-    tensors = [v[first] if form is LIST else v for form, v in pairs if form in (LIST, *TENSORS)]
+    swept, scalars, shared = tensor_arguments(graph, call.forms)
+    tensors = [values[a][first] for a in swept]
+    if not tensors or not all([x.is_cuda and x.device == tensors[0].device for x in tensors]):
+        return False
+    tensors += [values[a][first] for a in scalars] + [values[a] for a in shared]
     borrows = batch.layout is Layout.BROADCAST and any(
         n.head in _BORROWING_SHAPES for n in graph.nodes
     )
     return (
-        all(x.is_cuda and x.device == swept[0].device for x in swept)
-        and all(type(x) in PLAIN_TYPES and x.dtype not in _BARELY_SUPPORTED for x in tensors)
+        all([type(x) in PLAIN_TYPES and x.dtype not in _BARELY_SUPPORTED for x in tensors])
         and "format" not in graph.attributes
         and not (borrows or in_func_transform() or in_forward_mode())
         and ("dims" not in graph.attributes or (generates_kernels and _reduces_groups(call, batch)))

@@ -6,7 +6,7 @@ that the count of calls does not grow with the list. Any others then go entry by
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,12 +16,9 @@ from ..._core.program import Pass, Value
 from ..._core.table import OPS
 from ..._eager import packing, reference
 from ..backend import Layout
-from . import list_ops
+from . import list_ops, slices
 from .flat import Flat
 from .scalars import Scalars
-
-# Every link is a temporary as large as its inputs, so a long list goes through in slices.
-SLICE_ELEMENTS = 1 << 25
 
 # PyTorch lacks these, and its ops would put them together with a rounding too many.
 _IN_FLOAT64 = ("fma", "cbrt")
@@ -56,16 +53,6 @@ def norms(tensors: Sequence[Tensor], order: float) -> Sequence[Tensor]:
         return torch.linalg.vector_norm(x / scale, order) * scale
 
     return [rescaled(x.double()) for x in tensors]
-
-
-def slices(tensors: Sequence[Tensor]) -> Iterator[slice]:
-    start = elements = 0
-    for position, size in enumerate(map(Tensor.numel, tensors)):
-        if elements and elements + size > SLICE_ELEMENTS:
-            yield slice(start, position)
-            start, elements = position, 0
-        elements += size
-    yield slice(start, len(tensors))
 
 
 def _applied(value: Value, inputs: Sequence[Any]) -> Tensor:
@@ -168,7 +155,7 @@ class _Chain:
             noise = flat.noise(self.tensor(value.inputs[1]))
             return reference.dithered(self.flattened(first), noise, value.dtype)
         count = OPS[op].operands
-        inputs = [self.flattened(i) for i in value.inputs[:count]]
+        inputs: list[Any] = [self.flattened(i) for i in value.inputs[:count]]
         inputs += [self.scalars.shared(i) for i in value.inputs[count:]]
         if op in reference.SCALED_OPERAND and isinstance(inputs[-1], Tensor):
             k = reference.SCALED_OPERAND[op]
@@ -194,13 +181,17 @@ class _Chain:
         if op == "unpack":
             return [packing.unpack(x, y.shape) for x, y in zip(first, self.leads, strict=True)]
         if op == "pack":
-            rows = zip(first, self.column(value.inputs[1]), self.targets[value.literal], strict=True)
+            rows = zip(
+                first, self.column(value.inputs[1]), self.targets[value.literal], strict=True
+            )
             return [packing.pack(*row) for row in rows]
         count = 0 if OPS[op].draws else OPS[op].operands  # a key is best left on the host
         columns = [self.column(i) for i in value.inputs[:count]]
         columns += [self.each(self.given(i)) for i in value.inputs[count:]]
         if OPS[op].draws:
-            columns += [self.leads if op == "noise" else self.each(torch.empty((), dtype=value.dtype))]
+            columns += [
+                self.leads if op == "noise" else self.each(torch.empty((), dtype=value.dtype))
+            ]
         return [_applied(value, row) for row in zip(*columns, strict=True)]
 
     def reduce(self, value: Value) -> Sequence[Tensor]:

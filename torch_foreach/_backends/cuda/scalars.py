@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.call import Call
+from ..._core.call import Call, tensor_arguments
 from ..._core.native import native
 from ..._core.program import Value
 from ..._core.table import OPS
 from ..._eager import reference
 from ..backend import Batch
+from . import is_on_device
 
 
 def upload(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -20,12 +21,6 @@ def upload(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.full((), numbers, dtype=dtype, device=device)
     pinned = torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     return pinned.to(device, non_blocking=True)
-
-
-def is_on_device(argument: Any) -> bool:
-    """A batch's entries agree on that."""
-    first = argument[0] if isinstance(argument, (list, tuple)) else argument
-    return isinstance(first, Tensor) and first.is_cuda
 
 
 class Scalars(dict[int, Tensor]):
@@ -46,7 +41,10 @@ class Scalars(dict[int, Tensor]):
     @functools.cached_property
     def known(self) -> dict[int, Any]:
         """A number if all entries share one, and otherwise a list of them."""
-        given = [None if is_on_device(x) else x for x in self.arguments]
+        given = list(self.arguments)
+        _, lists, singles = tensor_arguments(self.graph, self.forms)
+        for a in lists + singles:
+            given[a] = None if is_on_device(given[a]) else given[a]
         return native.scalars_on_host(
             self.graph.handle, self.program.handle, len(self.leads), given
         )
