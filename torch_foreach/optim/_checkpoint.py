@@ -116,7 +116,8 @@ def _group(optimizer: "FusedOptimizer", label: str, group: Group, saved: Group) 
     """Another optimiser's group may lack some of our options, which then stay as they are."""
     kept = {key: group[key] for key in GROUP_KEYWORDS if key in group}
     saved = optimizer.defaults | kept | {key: plain(value) for key, value in saved.items()}
-    saved |= {"capturable": True} if optimizer.defaults.get("capturable") else {}
+    if "capturable" in saved:  # it says where this run keeps its counts, so ours is not turned off
+        saved["capturable"] = bool(optimizer.defaults.get("capturable") or saved["capturable"])
     check_keywords(label, {key: saved[key] for key in saved if optimizer._is_common(key)})
     optimizer._check_group(label, saved)
     # State is converted to the format that this optimiser was given, if it was given one.

@@ -217,7 +217,8 @@ def _run(
     for key, own in copies.items():
         for group in optimizer.param_groups if own else ():
             # A CUDA graph reads the tensor that was there when it captured.
-            group[key] = group[key].copy_(own[0]) if group[key].is_cuda else own[0].clone()
+            stays = cuda.is_on_device(group[key])
+            group[key] = group[key].copy_(own[0]) if stays else own[0].clone()
 
 
 @never_compiled

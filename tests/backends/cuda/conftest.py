@@ -78,7 +78,10 @@ def stand_in_for_a_gpu(patch):
 
 def in_place_of_libdevice(name):
     """Triton's interpreter has no libdevice. With these, the lines that call it are tested."""
-    own = {"ilogb": lambda x: np.frexp(x)[1] - 1, "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32))}
+    own = {
+        "ilogb": lambda x: np.frexp(x)[1] - 1,
+        "ldexp": lambda x, n: np.ldexp(x, n.astype(np.int32)),
+    }
     if function := own.get(name) or getattr(np, name, None):
         return function
     function = getattr(torch, name, None) or getattr(torch.special, name)
