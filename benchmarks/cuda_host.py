@@ -17,14 +17,13 @@ import torch_foreach as fe
 from torch_foreach._core.native import native
 
 from .harness import OURS, SHAPES, Result, interleaved
-from .report import BUDGET
 
 COUNT = len(SHAPES["gpt2"])
 WORKLOAD = f"{COUNT} tensors"
 SGD, STOCHASTIC = {"momentum": 0.9}, {"rounding": "stochastic"}
 FUSED = {"AdamW": {}, "SGD": SGD, "Adagrad": {}}
 CHAINED = ("NAdam", "RAdam", "Adamax", "RMSprop", "Adadelta", "ASGD", "Rprop")
-GENERATED_SECONDS = 0.3e-3
+GENERATED_TARGET = "2.67x"  # 0.3 ms, on a host where `fused=True` takes 0.8
 
 
 @contextlib.contextmanager
@@ -76,7 +75,8 @@ def generated(moves: bool) -> Any:
         for param, twin in zip(params, twins, strict=True):
             twin.grad, optimizers[1].state[twin] = param.grad.clone(), optimizers[0].state[param]
     turns = itertools.cycle(optimizers)
-    return race(lambda: next(turns).step(), {}, generates=True) | {BUDGET: GENERATED_SECONDS}
+    fused = torch.optim.AdamW(parameters(), fused=True)
+    return race(lambda: next(turns).step(), {"fused": fused.step}, generates=True)
 
 
 def aten_calls(count: int) -> int:
@@ -111,7 +111,7 @@ def run(wanted: Any) -> Iterator[Result]:
     }
     for case, measure in cases.items():
         if wanted(case, WORKLOAD):
-            yield Result(case, WORKLOAD, measure(), "1x")
+            yield Result(case, WORKLOAD, measure(), GENERATED_TARGET if "generated" in case else "1x")
     if wanted(case := "AdamW, stochastic bfloat16", WORKLOAD):
         calls = f"{aten_calls(COUNT)}, and {aten_calls(10 * COUNT)} for ten times the tensors"
         yield Result(case, WORKLOAD, stochastic(), "1x", {"ATen calls": calls})

@@ -65,7 +65,7 @@ def details(results: list[Result]) -> str:
 def gains(results: list[Result]) -> str:
     found = {(r.case, r.workload): ratio(r.speedup) for r in results}
     rows = [[who, "{} on {}".format(*key), found.get(key, "")] for key, who in GAINS.items()]
-    return table(["Who gains", "A step of", "Over PyTorch's fastest"], rows)
+    return table(["Who gains", "A step of", "Over the fastest peer"], rows)
 
 
 def listed(results: Iterable[Result], with_ratio: bool = False) -> str:

@@ -76,7 +76,8 @@ def test_a_second_moment_decays_for_10_000_steps(neighbours):
             later = torch.randn(SIZE) if neighbours == "are noisy" else first
             yield later * ~stops * (neighbours != "stop too")
 
-    ours, state, theirs, expected = side_by_side(gradients())
+    with threads(1):  # to wake another would take longer than these steps
+        ours, state, theirs, expected = side_by_side(gradients())
     ratios = (state["exp_avg_sq"] / expected["exp_avg_sq"])[stops]
     assert 0.4 < ratios.min() <= ratios.max() < 2.5  # of a value that fell 22,000-fold
     assert distance(ours[stops], theirs[stops]) < 0.03  # so no first moment was left stuck
