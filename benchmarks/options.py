@@ -1,4 +1,4 @@
-"""Every optimiser with each of its options in each dtype, against PyTorch's fastest form."""
+"""Each elementwise optimiser with each of its options in each dtype, against PyTorch's fastest form."""
 
 import inspect
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ import torch_foreach as fe
 from .harness import LIMIT, OURS, Contenders, Result, interleaved, memory_limit, parameters
 
 WORKLOADS = ["lora_r8", "resnet50"]
+IN_RECENT = ("Adafactor", "Muon", "SparseAdam")  # PyTorch's last two refuse these workloads
 FORMS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "float32": (torch.float32, {}),
     "float64": (torch.float64, {}),
@@ -55,6 +56,8 @@ def contenders(name: str, workload: str, form: str, options: dict[str, Any]) -> 
 
 def cases() -> Iterator[tuple[str, str, dict[str, Any]]]:
     for name in filter(vars(torch.optim).__contains__, fe.optim.__all__):
+        if name in IN_RECENT:
+            continue
         taken = inspect.signature(getattr(torch.optim, name)).parameters
         yield name, name, {}
         for label, options in OPTIONS.items():

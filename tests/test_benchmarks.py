@@ -143,3 +143,12 @@ def test_a_page_without_its_marks_stops_publishing_before_any_write(publish, tmp
     with pytest.raises(ValueError, match="headline"):
         publish()
     assert "a machine" not in (tmp_path / "docs" / "performance.md").read_text(encoding="utf-8")
+
+
+def test_pytorch_can_step_every_case_of_the_options():
+    from benchmarks import options
+
+    for name in {name for _, name, _ in options.cases()}:
+        for step in options.contenders(name, "ppo_mlp", "float32", {}).values():
+            step()
+    assert {"AdamW", "Rprop"} <= {name for _, name, _ in options.cases()}
