@@ -186,6 +186,8 @@ def integers(name: str, field: str, value: Any) -> tuple[int, ...]:
 
 def lasting(given: Any) -> Any:
     """The caller's own container, or its items if it is an iterator: an in-place op returns it."""
+    if isinstance(given, dict):  # on which the Dynamo of torch 2.16 cannot guard a `hasattr`
+        return given
     return list(given) if hasattr(given, "__iter__") and not hasattr(given, "__len__") else given
 
 
