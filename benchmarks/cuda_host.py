@@ -111,7 +111,9 @@ def run(wanted: Any) -> Iterator[Result]:
     }
     for case, measure in cases.items():
         if wanted(case, WORKLOAD):
-            yield Result(case, WORKLOAD, measure(), GENERATED_TARGET if "generated" in case else "1x")
+            yield Result(
+                case, WORKLOAD, measure(), GENERATED_TARGET if "generated" in case else "1x"
+            )
     if wanted(case := "AdamW, stochastic bfloat16", WORKLOAD):
         calls = f"{aten_calls(COUNT)}, and {aten_calls(10 * COUNT)} for ten times the tensors"
         yield Result(case, WORKLOAD, stochastic(), "1x", {"ATen calls": calls})

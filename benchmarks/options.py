@@ -1,4 +1,4 @@
-"""Each elementwise optimiser with each of its options in each dtype, against PyTorch's fastest form."""
+"""Each elementwise optimiser, option and dtype, against PyTorch's fastest form."""
 
 import inspect
 from collections.abc import Iterator
