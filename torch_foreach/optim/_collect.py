@@ -299,6 +299,10 @@ def refuse_sparse(optimizer: "FusedOptimizer", index: int) -> None:
         )
 
 
+def stored_gradients(groups: list[Group]) -> list[Tensor]:
+    return [x for group in groups for p in group["params"] if (x := p.grad) is not None]
+
+
 def as_real(x: Tensor) -> Tensor:
     return torch.view_as_real(x) if x.is_complex() else x
 

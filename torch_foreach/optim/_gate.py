@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from .._core.graph import Graph
 from .._core.rewrite import Rewrite
 
@@ -24,6 +26,11 @@ def gated(graph: Graph, _: Any = None) -> Graph:
         return new.add("pack", x, new.add("where", skip, new.number(-1), count), target)
 
     return new.result(writes=[(gate(value, target), target) for value, target in new.writes])
+
+
+def inverse_of(scale: Tensor) -> Tensor:
+    """With GradScaler's own roundings, which `unscaling` has too."""
+    return scale.double().reciprocal().float()
 
 
 def unscaling(graph: Graph) -> Graph:

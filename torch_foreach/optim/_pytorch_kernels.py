@@ -15,7 +15,7 @@ from .._ops.api import FUNCTIONS
 from .._ops.clip import clip_factor
 from ._ema import lerp_averages_
 from ._formats import MASTER_DTYPE, PACKED_KEYS
-from ._gate import SCALE, SKIP
+from ._gate import SCALE, SKIP, inverse_of
 
 Arguments = dict[str, Any]  # of a step's graph, by name; and what selected that graph
 
@@ -79,7 +79,7 @@ def _step(kernel: Callable[..., None], variant: Arguments, arguments: Arguments)
     if "clip.norm" in given:
         factor = clip_factor(given["clip.norm"], given["clip.bound"]).to(lead.device, lead.dtype)
         if scale is not None:
-            torch._foreach_mul_(given["grad"], scale.double().reciprocal().float().to(lead.dtype))
+            torch._foreach_mul_(given["grad"], inverse_of(scale).to(lead.dtype))
         # The clipped gradients are a copy, so a long list goes in slices.
         parts = [_part(x, at) for x in parts for at in cuda.slices(x["param"])]
     for part in parts:

@@ -12,6 +12,8 @@ from torch.amp import GradScaler
 from .._backends import cuda
 from .._core.private_torch import SCALER_METHODS, is_step_observed, is_wrapped_by_scheduler
 from .._ops.api import FUNCTIONS
+from ._collect import stored_gradients
+from ._gate import inverse_of
 from ._update import is_built_in
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ def scale_for_the_pass(optimizer: "FusedOptimizer") -> Tensor | None:
     scale = getattr(optimizer, "grad_scale", None)
     if scale is None:
         return None
-    scale, grads = scale.reshape(()), _gradients(optimizer)
+    scale, grads = scale.reshape(()), stored_gradients(optimizer.param_groups)
     if all(type(x) in cuda.PLAIN_TYPES and x.layout == torch.strided for x in grads):
         return scale
     unscale(optimizer, scale)
@@ -52,7 +54,7 @@ def scale_for_the_pass(optimizer: "FusedOptimizer") -> Tensor | None:
 
 
 def unscale(optimizer: "FusedOptimizer", scale: Tensor) -> None:
-    FUNCTIONS["mul_"](_gradients(optimizer), _inverse(scale))
+    FUNCTIONS["mul_"](stored_gradients(optimizer.param_groups), inverse_of(scale))
 
 
 def unscaled_norm(grads: Sequence[Tensor], scale: Tensor) -> Tensor:
@@ -60,12 +62,4 @@ def unscaled_norm(grads: Sequence[Tensor], scale: Tensor) -> Tensor:
     # float64 keeps the total in it.
     wide = FUNCTIONS["total_norm"]([*grads, grads[0].new_zeros(1, dtype=torch.float64)])
     is_double = any(x.dtype == torch.float64 for x in grads)
-    return (wide * _inverse(scale).to(wide.device)).to(wide.dtype if is_double else torch.float32)
-
-
-def _inverse(scale: Tensor) -> Tensor:
-    return scale.double().reciprocal().float()
-
-
-def _gradients(optimizer: "FusedOptimizer") -> list[Tensor]:
-    return [x for g in optimizer.param_groups for p in g["params"] if (x := p.grad) is not None]
+    return (wide * inverse_of(scale).to(wide.device)).to(wide.dtype if is_double else torch.float32)

@@ -14,7 +14,17 @@ from .._core.native import native
 from .._core.private_torch import never_compiled, set_grad_enabled, version_of
 from .._ops.api import FUNCTIONS
 from . import _capture, _scaler
-from ._collect import WHOLE, Job, Pending, as_real, jobs_of, part_of, renumbered, seed_for
+from ._collect import (
+    WHOLE,
+    Job,
+    Pending,
+    as_real,
+    jobs_of,
+    part_of,
+    renumbered,
+    seed_for,
+    stored_gradients,
+)
 from ._ema import Work
 from ._gate import SCALE, SKIP
 from ._options import Group
@@ -228,7 +238,7 @@ def _run_together(jobs: list[Job]) -> None:
 
 def gradients(groups: list[Group]) -> list[Tensor]:
     """In the order of the parameters, so that their norm does not depend on how they batch."""
-    grads = [x for group in groups for p in group["params"] if (x := p.grad) is not None]
+    grads = stored_gradients(groups)
     if not is_dynamo_compiling() and native.are_plain(grads):
         return grads
     dense = [x if x.layout == torch.strided else merged(x.to_sparse())[1] for x in grads]
