@@ -89,6 +89,27 @@ def pickles():
         yield name, sample | {"then": weights(model)}
 
 
+def whole_runs():
+    """Pickles and state dicts of what has more to it than `torch.optim`'s keys."""
+    cases = {
+        "master 32": ("AdamW", bfloat16, (41, 100), {"master_bits": 32}),
+        "8-bit": ("AdamW", bfloat16, (41, 100), {"master_bits": 24, "state_dtype": "8bit"}),
+        "8-bit Rprop": ("Rprop", float32, (41, 100), {"state_dtype": "8bit"}),
+        "float16": ("AdamW", float16, (5, 7), {}),
+        "3-D Muon": ("Muon", float32, (3, 4, 5), {}),
+        "Prodigy": ("Prodigy", float32, (5, 7), {}),
+    }
+    for label, (name, dtype, shape, options) in cases.items():
+        model = torch.nn.ParameterList([pattern(shape, 0).to(dtype)])
+        optimizer = getattr(fe.optim, name)(model.parameters(), lr=0.125, **options)
+        train(model, optimizer, BEFORE)
+        sample = {"pickled": copy.deepcopy((model, optimizer)), "options": options}
+        sample["state"] = copy.deepcopy(optimizer.state_dict())
+        sample["plain"] = copy.deepcopy(optimizer.state_dict(plain=True)["state"])
+        train(model, optimizer, AFTER[:1])
+        yield label, sample | {"then": weights(model)}
+
+
 def stochastic_pickle():
     """Halfway from 1 to 0.9, in steps that rounding to nearest would lose."""
     param = torch.nn.Parameter(torch.ones(4096, dtype=bfloat16))
@@ -226,6 +247,7 @@ if __name__ == "__main__":
         "state_dicts": dict(state_dicts()),
         "compact_state_dicts": dict(compact_state_dicts()),
         "pickles": dict(pickles()),
+        "whole_runs": dict(whole_runs()),
         "stochastic_pickle": stochastic_pickle(),
         "ema_states": dict(ema_states()),
         "ema_pickle": ema_pickle(),
