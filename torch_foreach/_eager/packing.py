@@ -8,9 +8,11 @@ from torch import Tensor
 
 BLOCK, HEADER_BYTES = 32, 4
 BLOCK_BYTES = HEADER_BYTES + BLOCK
+FADES = 2**62  # kFades in csrc/core/packed.h
 
 # As the bits of a float32.
 _TOP_CODE, _LEAST_SCALE, _MOST, _NAN = 0x42FE0000, 0x10800000, 0x7F000000, 0x7FC00000
+_LEAST_FOR_EIGHTH, _ONE, _TWELVE = 0x20800000, 0x3F800000, 0x41400000
 _SIZE, _SIGN = 2**31 - 1, -(2**31)
 
 
@@ -26,23 +28,37 @@ def _range(sizes: Tensor, top: Tensor) -> Tensor:
     return top - torch.where(sizes > 0, sizes, top).amin(1, keepdim=True)
 
 
-def _onto_grid(x: Tensor, top: Tensor, turn: Tensor, old_shift: Tensor) -> tuple[Tensor, Tensor]:
+def _onto_grid(
+    x: Tensor, top: Tensor, turn: Tensor, old_shift: Tensor, fades: Tensor
+) -> tuple[Tensor, Tensor]:
     span = _range(x, top).float()
-    least, most = (((_bits(span * (1 + k)) >> 23) - 134).clamp(8, 21) for k in (2**-6, 2**-4))
+    shifts = (((_bits(span * (1 + k)) >> 23) - 134).clamp(min=8) for k in (2**-6, 2**-4))
+    least, most = (shift.minimum(21 - fades.int()) for shift in shifts)
     shift = torch.where(old_shift == most, most, least)
     scale = (((top - 1) >> shift) + 1) << shift
     threshold = (turn >> (32 - shift)) + (1 << (shift - 1))
-    codes = (((x - scale + threshold) >> shift) + 127).clamp(min=-127)
-    return scale | shift, torch.where(x == 0, -128, codes)
+    codes, foot = ((x - scale + threshold) >> shift) + 127, (128 - (scale >> shift)).clamp(min=-127)
+    return scale | shift, torch.where(
+        (x == 0) | (fades & (codes < foot)), -128, codes.maximum(foot)
+    )
 
 
-def _as_roots(x: Tensor, top: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
-    sizes, scale = x & _SIZE, ((top + 16) & -32).clamp(min=_LEAST_SCALE)
-    shift = 1 + (_range(torch.maximum(*sizes.chunk(2, 1)), top) > 7 << 23).int()
-    roots = _floats((sizes >> shift) + (_TOP_CODE - (scale >> shift)))
-    t = turn.float() * 2**-31
-    cube = t * t * t
-    codes = torch.where(roots < 0.5, 0, (roots + (cube * cube * t * 0.499 + 0.5)).int())
+def _as_roots(
+    x: Tensor, top: Tensor, turn: Tensor, old_shift: Tensor, was: Tensor
+) -> tuple[Tensor, Tensor]:
+    scale = ((top + 16) & -32).clamp(min=_LEAST_SCALE)
+    octaves = _range(torch.maximum(*(x & _SIZE).chunk(2, 1)), top) >> 23
+    is_fourth = octaves >= torch.where(old_shift >> 1 == 1, 6, 7)
+    is_eighth = (octaves >= torch.where(old_shift == 3, 14, 18)) & (scale > _LEAST_FOR_EIGHTH)
+    shift = 1 + is_fourth.int() + is_eighth.int()
+    bits, before = (((y & _SIZE) >> shift) + (_TOP_CODE - (scale >> shift)) for y in (x, was))
+    roots = _floats(bits)
+    moved = roots - _floats(before | ((was ^ x) & _SIGN))
+    lean = _floats(_TWELVE + 2 * (_ONE + (shift << 23) - bits))
+    by_turns = ((turn >> 8).float() * (511 * 2.0**-33) + 0.5) - (roots - roots.round()).abs() * lean
+    raised = roots + torch.where(moved.abs() < 0.5, by_turns, 0.5)
+    sizes = raised.minimum(roots * (1 + 0.125 / (1 << shift).float()))
+    codes = torch.where((roots < 0.5) | (sizes < 1), 0, sizes).int()
     return scale | shift, torch.where(x < 0, -codes, codes)
 
 
@@ -55,7 +71,8 @@ def pack(values: Tensor, step: Any, old: Tensor) -> Tensor:
     turn, old_shift = (step * 0x9E3779B9).int(), rows[:, :1] & 31
     top = (x & _SIZE).amax(1, keepdim=True)
     has_sign, is_usual = (x < 0).any(1, keepdim=True), (top > 0) & (top <= _MOST)
-    pairs = zip(_as_roots(x, top, turn), _onto_grid(x, top, turn, old_shift), strict=True)
+    roots = _as_roots(x, top, turn, old_shift, _bits(unpack(rows, x.shape)))
+    pairs = zip(roots, _onto_grid(x, top, turn, old_shift, step >= FADES), strict=True)
     header, codes = (torch.where(has_sign, *pair) * is_usual for pair in pairs)
     header = torch.where(top > _MOST, _NAN | 8, header).int()
     new = torch.cat([header.view(torch.uint8), codes.to(torch.uint8)], 1)

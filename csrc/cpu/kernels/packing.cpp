@@ -1,4 +1,16 @@
 // Float32 tiles to packed blocks and back.
+//
+// Note [Rounding that cannot run away]
+// A rule may divide one piece of state by another, so a value that is kept too large, or a divisor
+// that is kept too small, can make a step of any size. The kernel knows neither the rule nor its
+// rates of decay, and so holds to these for all of them:
+// - Nothing stalls. A value that moves by under half a code rounds up or down by turns, without
+//   bias. One that moves further rounds to nearest, which adds half as much noise.
+// - A signed value never rounds up by over an eighth. Rounding by turns is a random walk, so it
+//   leans towards zero by the square of the codes' relative gap, which is large only far below the
+//   block's largest value. The odds of straying upwards then fall exponentially, at any rate of
+//   decay, and a value that nothing feeds reaches zero before the exact one would be that small.
+// - On a grid, a value below the range stays at its foot, unless the state is one that `kFades`.
 #include <algorithm>
 
 #include "cpu/kernels/blocks.h"
@@ -86,14 +98,12 @@ class Survey {
 struct Thresholds {
   explicit Thresholds(int64_t step) {
     const int32_t turn = static_cast<uint32_t>(step) * 0x9e3779b9;  // so step 0 rounds to nearest
-    const float t = turn * 0x1p-31f, cube = t * t * t;
-    even = turn ^ kSign;
-    central = cube * cube * t * 0.499f + 0.5f;
+    bits = turn ^ kSign;
+    fraction = (turn >> 8) * 0x1.ffp-25f + 0.5f;  // clear of 0 and 1, so that a whole code stays
   }
 
-  uint32_t even;  // as a fraction of 2 ** 32
-  // Mostly a half, as noise in a first moment adds up; but at times not, so that nothing stalls.
-  float central;
+  uint32_t bits;  // as a fraction of 2 ** 32
+  float fraction;
 };
 
 void store_block(char* to, int32_t header, const Block& codes) {
@@ -109,9 +119,11 @@ struct Codings {
 
 // With no negative value: a float format of the block's own, as fine as its range allows. All such
 // grids nest, so a new range rounds nothing again.
-Codings grids_for(const Survey& survey, const int32_t* old_headers, uint32_t threshold) {
-  const auto shift_for = [](float span) {
-    return std::clamp((bits_of(span) >> 23) - 134, kFinestGrid, kCoarsestGrid);
+Codings grids_for(const Survey& survey, const int32_t* old_headers, uint32_t threshold,
+                  bool fades) {
+  // What fades needs less range, and must stray less: no square root halves its error.
+  const auto shift_for = [=](float span) {
+    return std::clamp((bits_of(span) >> 23) - 134, kFinestGrid, kCoarsestGrid - fades);
   };
   Codings grids;
 #pragma GCC unroll 1  // so that it is vectorised as a loop
@@ -128,15 +140,20 @@ Codings grids_for(const Survey& survey, const int32_t* old_headers, uint32_t thr
   return grids;
 }
 
-// With signs: about the square root of each value's share of the largest, or the fourth root if
-// some are far smaller than that.
-Codings roots_for(const Survey& survey) {
-  constexpr int32_t kLeastScale = bits_of(0x1p-94f);  // so that no code means a subnormal
+// With signs: about the square root of each value's share of the largest, or the fourth or eighth
+// root if some are far smaller than that.
+Codings roots_for(const Survey& survey, const int32_t* old_headers) {
+  // So that no code means a subnormal:
+  constexpr int32_t kLeastScale = bits_of(0x1p-94f), kLeastForEighth = bits_of(0x1p-62f);
   Codings roots;
 #pragma GCC unroll 1
   for (int b = 0; b < kGroup; ++b) {
     const int32_t scale = std::max((survey.top(b) + 16) & ~kShiftMask, kLeastScale);
-    const int32_t shift = survey.top(b) - survey.low(b) > 7 << 23 ? 2 : 1;
+    // Going back takes some room to spare here too.
+    const int32_t octaves = (survey.top(b) - survey.low(b)) >> 23,
+                  was = old_headers[b] & kShiftMask;
+    const int32_t shift = 1 + (octaves >= 7 - ((was == 2) | (was == 3))) +
+                          ((octaves >= 18 - 4 * (was == 3)) & (scale > kLeastForEighth));
     roots.header[b] = scale | shift;
     roots.offset[b] = bits_of(kTopCode) - (scale >> shift);
     roots.shift[b] = shift;
@@ -144,53 +161,73 @@ Codings roots_for(const Survey& survey) {
   return roots;
 }
 
-// A value below the grid's range stays above zero.
-I32 onto_grid(I32 x, int32_t offset, int32_t shift) {
-  const I32 code = (x + offset) >> shift;
-  return x == 0 ? kZeroOnGrid : simd::greater(code, simd::splat<I32>(-kTopCode));
+Block onto_grid(const Block& x, const Codings& grids, int b, bool fades) {
+  // Among subnormals, the lowest codes would mean zero or less.
+  const int32_t foot = std::max(-kTopCode, kTopCode + 1 - (grids.header[b] >> grids.shift[b]));
+  const I32 below = simd::splat<I32>(fades ? kZeroOnGrid : foot);
+  return array_of<kParts>([&](int i) {
+    const I32 code = (x[i] + grids.offset[b]) >> grids.shift[b];
+    return x[i] == 0 ? kZeroOnGrid : code < foot ? below : code;
+  });
 }
 
-I32 as_root(I32 x, int32_t offset, int32_t shift, float threshold) {
-  const F32 root = std::bit_cast<F32>(((x & ~kSign) >> shift) + offset);
-  const F32 raised = std::bit_cast<F32>(simd::bits(root + threshold) | (x & kSign));
-  return root < 0.5f ? 0 : __builtin_convertvector(raised, I32);
+// `old` is the block that these values replace; see Note [Rounding that cannot run away].
+Block as_roots(const Block& x, const char* old, const Codings& roots, int b, float threshold) {
+  const int32_t shift = roots.shift[b];
+  const auto root_of = [&](I32 value) { return ((value & ~kSign) >> shift) + roots.offset[b]; };
+  const auto floats = [](I32 bits) { return std::bit_cast<F32>(bits); };
+  // A code's relative gap is 2 ** shift / root, and this less twice a root's bits is its square.
+  const int32_t lean = bits_of(12) + 2 * (bits_of(1) + (shift << 23));
+  const float most = 1 + 0.125f / (1 << shift);
+  const auto before = array_of<kParts / 2>([&](int i) { return unpack(old, i * kPack); });
+  return array_of<kParts>([&](int i) {
+    const I32 was = simd::bits(before[i / 2].parts[i % 2]), sign = x[i] & kSign;
+    const F32 root = floats(root_of(x[i]));
+    const F32 moved = root - floats(root_of(was) | ((was & kSign) ^ sign));
+    const F32 off_code = simd::abs(root - ((root + 0x1p23f) - 0x1p23f));
+    const F32 by_turns = threshold - off_code * floats(lean - 2 * root_of(x[i]));
+    const F32 raised = root + (simd::abs(moved) < 0.5f ? by_turns : simd::splat<F32>(0.5f));
+    const F32 size = simd::lesser(raised, root * most);
+    return (root < 0.5f) | (size < 1)
+               ? 0
+               : __builtin_convertvector(floats(simd::bits(size) | sign), I32);
+  });
 }
 
-void pack_group(const char* from, char* to, int count, const Thresholds& thresholds) {
+void pack_group(const char* from, char* to, int count, const Thresholds& thresholds, bool fades) {
   int32_t old_headers[kGroup] = {};
   for (int b = 0; b < count; ++b) old_headers[b] = simd::load<int32_t>(to + b * kPackedBytes);
   const Survey survey(from);
-  const Codings grids = grids_for(survey, old_headers, thresholds.even), roots = roots_for(survey);
+  const Codings grids = grids_for(survey, old_headers, thresholds.bits, fades);
+  const Codings roots = roots_for(survey, old_headers);
 #pragma GCC unroll 1
   for (int b = 0; b < count; ++b, from += sizeof(Block), to += kPackedBytes) {
     const Block x = load_block<I32>(from);
     if (survey.top(b) == 0 || survey.top(b) > bits_of(0x1p127f)) [[unlikely]] {
       store_block(to, survey.top(b) ? bits_of(NAN) | kFinestGrid : 0, {});
     } else if (survey.has_sign(b)) {
-      store_block(to, roots.header[b], array_of<kParts>([&](int i) {
-                    return as_root(x[i], roots.offset[b], roots.shift[b], thresholds.central);
-                  }));
+      store_block(to, roots.header[b], as_roots(x, to, roots, b, thresholds.fraction));
     } else {
-      store_block(to, grids.header[b], array_of<kParts>([&](int i) {
-                    return onto_grid(x[i], grids.offset[b], grids.shift[b]);
-                  }));
+      store_block(to, grids.header[b], onto_grid(x, grids, b, fades));
     }
   }
 }
 
 [[gnu::flatten]] void pack_tile(const Instruction& ins, char* const* slots, Span span) {
-  const Thresholds thresholds(simd::load<int64_t>(slots[ins.in[1]]));
+  const auto step = simd::load<int64_t>(slots[ins.in[1]]);
+  const Thresholds thresholds(step);
+  const bool fades = step & kFades;
   const char* from = slots[ins.in[0]];
   char* to = slots[ins.out];
   int64_t left = span.count;
   for (; left >= kGroup * kBlock; left -= kGroup * kBlock) {
-    pack_group(from, to, kGroup, thresholds);
+    pack_group(from, to, kGroup, thresholds, fades);
     from += kGroup * sizeof(Block), to += kGroup * kPackedBytes;
   }
   if (left == 0) return;
   char padded[kGroup * sizeof(Block)] = {};  // what a tile holds past its end is stale
   std::memcpy(padded, from, left * sizeof(float));
-  pack_group(padded, to, (left + kBlock - 1) / kBlock, thresholds);
+  pack_group(padded, to, (left + kBlock - 1) / kBlock, thresholds, fades);
 }
 
 [[gnu::flatten]] void unpack_tile(const Instruction& ins, char* const* slots, Span span) {

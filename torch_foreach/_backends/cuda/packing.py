@@ -45,32 +45,45 @@ def range_of(sizes: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def shift_for(span: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum((span.to(tl.int32, bitcast=True) >> 23) - 134, 8), 21)
+def shift_for(span: tl.tensor, fades: tl.tensor) -> tl.tensor:
+    shift = tl.maximum((span.to(tl.int32, bitcast=True) >> 23) - 134, 8)
+    return tl.minimum(shift, tl.where(fades, 20, 21))
 
 
 @triton.jit
 def onto_grid(
-    x: tl.tensor, top: tl.tensor, turn: tl.tensor, old_shift: tl.tensor
+    x: tl.tensor, top: tl.tensor, turn: tl.tensor, old_shift: tl.tensor, fades: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     span = range_of(x, top).to(tl.float32)
-    most = shift_for(span * 1.0625)
-    shift = tl.where(old_shift == most, most, shift_for(span * 1.015625))
+    most = shift_for(span * 1.0625, fades)
+    shift = tl.where(old_shift == most, most, shift_for(span * 1.015625, fades))
     scale = (((top - 1) >> shift) + 1) << shift
     threshold = (turn >> (32 - shift)) + (1 << (shift - 1))
-    codes = tl.maximum(((x - scale + threshold) >> shift) + 127, -127)
-    return scale | shift, tl.where(x == 0, -128, codes)
+    codes = ((x - scale + threshold) >> shift) + 127
+    foot = tl.maximum(128 - (scale >> shift), -127)
+    is_zero = (x == 0) | (fades & (codes < foot))
+    return scale | shift, tl.where(is_zero, -128, tl.maximum(codes, foot))
 
 
 @triton.jit
-def as_roots(x: tl.tensor, top: tl.tensor, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def as_roots(
+    x: tl.tensor, top: tl.tensor, turn: tl.tensor, old_shift: tl.tensor, was: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     sizes, scale = x & 0x7FFFFFFF, tl.maximum((top + 16) & -32, 0x10800000)
-    pairs = tl.max(tl.reshape(sizes, [x.shape[0], 2, 16]), 1)
-    shift = 1 + (range_of(pairs, top) > 7 << 23).to(tl.int32)
-    roots = floats((sizes >> shift) + (TOP_CODE - (scale >> shift)))
-    t = turn.to(tl.float32) * 2.0**-31
-    cube = t * t * t
-    codes = tl.where(roots < 0.5, 0, (roots + (cube * cube * t * 0.499 + 0.5)).to(tl.int32))
+    octaves = range_of(tl.max(tl.reshape(sizes, [x.shape[0], 2, 16]), 1), top) >> 23
+    is_fourth = octaves >= tl.where(old_shift >> 1 == 1, 6, 7)
+    is_eighth = (octaves >= tl.where(old_shift == 3, 14, 18)) & (scale > 0x20800000)
+    shift = 1 + is_fourth.to(tl.int32) + is_eighth.to(tl.int32)
+    offset = TOP_CODE - (scale >> shift)
+    bits = (sizes >> shift) + offset
+    roots = floats(bits)
+    moved = roots - floats((((was & 0x7FFFFFFF) >> shift) + offset) | ((was ^ x) >> 31 << 31))
+    lean = floats(0x41400000 + 2 * (0x3F800000 + (shift << 23) - bits))
+    off_code = tl.abs(roots - ((roots + 8388608.0) - 8388608.0))
+    by_turns = ((turn >> 8).to(tl.float32) * (511 * 2.0**-33) + 0.5) - off_code * lean
+    raised = roots + tl.where(tl.abs(moved) < 0.5, by_turns, 0.5)
+    size = tl.minimum(raised, roots * (1 + floats(0x3E000000 - (shift << 23))))
+    codes = tl.where((roots < 0.5) | (size < 1), 0.0, size).to(tl.int32)
     return scale | shift, tl.where(x < 0, 0 - codes, codes)
 
 
@@ -83,10 +96,12 @@ def pack(
     old_shift = tl.load(first, exists, other=0).to(tl.int32) & 31
     x = rows(tl.where(live, values.to(tl.int32, bitcast=True), 0))
     turn = rows((step * 0x9E3779B9).to(tl.int32))
+    was = rows(unpack(cell, start, live).to(tl.int32, bitcast=True))
+    fades = tl.min(rows(step), 1, keep_dims=True) >> 62 == 1
     top = tl.max(x & 0x7FFFFFFF, 1, keep_dims=True)
     has_sign, is_usual = tl.min(x, 1, keep_dims=True) < 0, (top > 0) & (top <= 0x7F000000)
-    signed_header, signed_codes = as_roots(x, top, turn)
-    grid_header, grid_codes = onto_grid(x, top, turn, old_shift)
+    signed_header, signed_codes = as_roots(x, top, turn, old_shift, was)
+    grid_header, grid_codes = onto_grid(x, top, turn, old_shift, fades)
     header = tl.where(has_sign, signed_header, grid_header)
     header = tl.where(is_usual, header, tl.where(top == 0, 0, 0x7FC00008))
     codes = tl.where(is_usual, tl.where(has_sign, signed_codes, grid_codes), 0)
