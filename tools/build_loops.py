@@ -22,7 +22,7 @@ Keywords = dict[str, Any]
 FLOAT32: Keywords = {"dtype": torch.float32}
 NARROW: list[Keywords] = [
     {"dtype": torch.bfloat16},
-    {"dtype": torch.bfloat16, "rounding": "stochastic"},
+    {"dtype": torch.bfloat16, "rounding": "nearest"},
     {"dtype": torch.float16},
 ]
 WIDE_STATE: Keywords = {"dtype": torch.bfloat16, "state_dtype": torch.float32}
@@ -51,7 +51,7 @@ def usual_steps() -> Iterator[tuple[str, Keywords]]:
             yield from ((name, options | form) for form in (FLOAT32, FLOAT32 | CLIPPED, *NARROW))
     for name, options in [("SGD", {"momentum": 0.9}), ("Lion", {}), ("Adam", {})]:
         yield from ((name, options | form) for form in FORMATS)
-    forms = [FLOAT32, *NARROW, WIDE_STATE, WIDE_STATE | {"rounding": "stochastic"}, *FORMATS]
+    forms = [FLOAT32, *NARROW, WIDE_STATE, WIDE_STATE | {"rounding": "nearest"}, *FORMATS]
     for parts in itertools.product(forms, [{}, CLIPPED], [{}, {"ema": True}], DECAY):
         yield "AdamW", {key: value for part in parts for key, value in part.items()}
 

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "plan/planner.h"
 #include "python/entry.h"
@@ -69,13 +70,39 @@ class StateCursor {
   Py_ssize_t position_ = 0;
 };
 
+// A group is stepped in parts, by its parameters' dtypes; PARTS in optim/_formats.py lists them.
+int part_of(const c10::TensorImpl& parameter) {
+  if (parameter.dtype().itemsize() >= 4) return 0;
+  return parameter.dtype() == c10::kBFloat16 ? 1 : parameter.dtype() == c10::kHalf ? 2 : 3;
+}
+
+unsigned parts_in(PyObject* group) {
+  unsigned parts = 0;
+  for (PyObject* parameter : items_of(parameters_of(group))) {
+    const c10::TensorImpl* const exact = exact_tensor(parameter);
+    const c10::TensorImpl* const tensor = exact ? exact : any_tensor(parameter);
+    TORCH_CHECK_TYPE(tensor, "an optimiser's parameters must be tensors");
+    parts |= 1u << part_of(*tensor);
+  }
+  return parts;
+}
+
+// Whether the count of 8-bit state has been marked with this shape; see optim/_mending.py.
+bool was_packed_for(PyObject* count, c10::IntArrayRef shape) {
+  static PyObject* const name = PyUnicode_InternFromString("packed_shape");
+  const auto mark = py::reinterpret_steal<py::object>(PyObject_GetAttr(count, name));
+  if (!mark) return PyErr_Clear(), false;
+  return std::ranges::equal(items_of(mark.ptr()), shape, {}, PyLong_AsLongLong);
+}
+
 // The entries of all the groups that one Reading of optim/_reading.py fits.
 class Collection {
  public:
   explicit Collection(PyObject* own)
       : reading(own), fields_(items_of(own)), keys_(items_of(fields_[kState])) {}
 
-  static bool fits(PyObject* reading, PyObject* group) {
+  static bool fits(PyObject* reading, PyObject* group, int part) {
+    if (PyLong_AsLong(items_of(reading)[kPart]) != part) return false;
     return std::ranges::all_of(items_of(items_of(reading)[kConditions]), [&](PyObject* condition) {
       const PyArguments parts = items_of(condition);  // the key, its kind, and a value
       PyObject* const value = PyDict_GetItem(group, parts[0]);
@@ -85,13 +112,11 @@ class Collection {
     });
   }
 
-  // Readings for the parameters that keep master bits, which this one then leaves out.
-  PyArguments narrow_parts() const { return items_of(fields_[kNarrow]); }
-
-  // Takes the parameters of this part, or with -1 all of them. Returns false if some state is
-  // missing or out of date, or a gradient sparse or complex.
+  // Takes the parameters of this part. Returns false if some state is missing or out of date, or a
+  // gradient sparse or complex.
   bool add(PyObject* group, StateCursor& cursor, int64_t& position, int part) {
     const size_t low_size = PyLong_AsSize_t(fields_[kLowSize]);
+    const bool packs = fields_[kPacks] == Py_True;
     const size_t before = gradients_.size();
     // Its size is read each time, as another thread may edit it while a parameter is hashed.
     const py::object parameters = borrow(parameters_of(group));
@@ -100,7 +125,7 @@ class Collection {
       const c10::TensorImpl* tensor = tensor_of(parameter.ptr());
       TORCH_CHECK_TYPE(tensor, "an optimiser's parameters must be tensors");
       PyObject* state = cursor.next_if(parameter.ptr());
-      if (part >= 0 && part != part_of(*tensor)) continue;
+      if (part != part_of(*tensor)) continue;
       if (!state && !keys_.empty() && tensor->grad().defined())
         state = cursor.find(parameter.ptr());
       const at::Tensor& gradient = tensor->grad();
@@ -113,7 +138,12 @@ class Collection {
         if (!value || !tensor_of(value)) return false;
         objects_.push_back(borrow(value));
       }
-      if (low_size && tensor_in(objects_.back().ptr())->itemsize() != low_size) return false;
+      if (low_size) {
+        const c10::TensorImpl& low = *tensor_in(objects_.back().ptr());
+        if (low.itemsize() != low_size || low.dim() != tensor->dim()) return false;
+      }
+      if (packs && !was_packed_for(objects_.end()[low_size ? -2 : -1].ptr(), tensor->sizes()))
+        return false;
       gradients_.push_back(gradient);
       positions_.push_back(position);
     }
@@ -166,6 +196,12 @@ class Collection {
     for (PyObject* keyword : items_of(fields_[kKeywords])) {
       const PyArguments parts = items_of(keyword);
       const long source = PyLong_AsLong(parts[1]);
+      if (source == kEntries) {
+        Argument& places = call.arguments.emplace_back();
+        places.form = Argument::Form::Numbers;
+        places.numbers.assign(positions_.begin(), positions_.end());
+        continue;
+      }
       if (source == kColumn) add_column(parts[2]);
       if (source == kColumn || (source == kConstant && kind_of(parts[2]) == kSelector)) continue;
       const py::object value = source == kOption ? option(parts[2], parts[3]) : borrow(parts[2]);
@@ -183,12 +219,8 @@ class Collection {
   PyObject* reading;
 
  private:
-  enum Field { kConditions, kState, kLists, kKeywords, kGraph, kLowSize, kNarrow };
+  enum Field { kConditions, kState, kLists, kKeywords, kGraph, kPart, kLowSize, kPacks };
   enum Source { kConstant, kColumn, kOption, kEntries };
-
-  static int part_of(const c10::TensorImpl& parameter) {
-    return parameter.dtype() == c10::kBFloat16 ? 1 : parameter.dtype() == c10::kHalf ? 2 : 0;
-  }
 
   c10::TensorImpl* tensor_of(PyObject* object) {
     c10::TensorImpl* const exact = exact_tensor(object);
@@ -236,33 +268,30 @@ class Collection {
 using Collections = c10::SmallVector<Collection, 2>;
 
 // Returns null when all went well, and else what `collect` gives in place of batches.
-PyObject* collect_into(Collections& collections, PyArguments arguments) {
+py::object collect_into(Collections& collections, PyArguments arguments) {
   TORCH_CHECK_TYPE(arguments.size() == 3 && PyDict_Check(arguments[0]), "the state must be a dict");
   StateCursor cursor(arguments[0]);
   int64_t position = 0;
   for (size_t g = 0; g < items_of(arguments[1]).size(); ++g) {
     PyObject* const group = items_of(arguments[1])[g];
     TORCH_CHECK_TYPE(PyDict_Check(group), "a parameter group must be a dict");
-    const auto fits = [&](PyObject* reading) { return Collection::fits(reading, group); };
-    Collection* own = std::ranges::find_if(collections, fits, &Collection::reading);
-    if (own == collections.end()) {
-      const PyArguments readings = items_of(arguments[2]);
-      const auto reading = std::ranges::find_if(readings, fits);
-      if (reading == readings.end()) return group;
-      own = &collections.emplace_back(*reading);
+    const StateCursor first_cursor = cursor;
+    const int64_t first_position = position;
+    for (unsigned parts = parts_in(group); parts; parts &= parts - 1) {
+      const int part = std::countr_zero(parts);
+      const auto fits = [&](PyObject* reading) { return Collection::fits(reading, group, part); };
+      Collection* own = std::ranges::find_if(collections, fits, &Collection::reading);
+      if (own == collections.end()) {
+        const PyArguments readings = items_of(arguments[2]);
+        const auto reading = std::ranges::find_if(readings, fits);
+        if (reading == readings.end()) return py::make_tuple(borrow(group), part);
+        own = &collections.emplace_back(*reading);
+      }
+      cursor = first_cursor, position = first_position;
+      if (!own->add(group, cursor, position, part)) return py::none();
     }
-    const size_t at = own - collections.begin();
-    int part = 0;
-    for (PyObject* reading : own->narrow_parts()) {
-      own = std::ranges::find(collections, reading, &Collection::reading);
-      if (own == collections.end()) own = &collections.emplace_back(reading);
-      StateCursor own_cursor = cursor;
-      int64_t own_position = position;
-      if (!own->add(group, own_cursor, own_position, ++part)) return Py_None;
-    }
-    if (!collections[at].add(group, cursor, position, part ? 0 : -1)) return Py_None;
   }
-  return nullptr;
+  return {};
 }
 
 }  // namespace
@@ -273,7 +302,7 @@ py::object option_kind(PyArguments arguments) {
 
 py::object collect(PyArguments arguments) {
   Collections collections;
-  if (PyObject* const instead = collect_into(collections, arguments)) return borrow(instead);
+  if (py::object instead = collect_into(collections, arguments)) return instead;
   py::list batches;
   for (const Collection& collection : collections) {
     if (!collection.is_empty()) batches.append(collection.to_python());

@@ -71,8 +71,8 @@ py::object set_host(PyArguments arguments);
 
 // collect(state, groups, readings), in collect.cpp. For each of optim/_reading.py's readings that
 // some group has, the lists and keywords of its step, over the parameters that have a gradient. It
-// returns a group instead if no reading fits it, and None if state is missing, or a gradient sparse
-// or complex.
+// returns a group and a part of it instead if no reading fits those, and None if state is missing
+// or needs mending, or a gradient is sparse or complex.
 py::object collect(PyArguments arguments);
 
 // step(state, groups, readings), in collect.cpp: `collect`, and then the step itself if that is

@@ -44,7 +44,7 @@ def stepped_to(values, dtype, bits):
     """SGD from zero reaches any float32 in one step."""
     param = torch.nn.Parameter(torch.zeros(len(values), dtype=dtype))
     param.grad_dtype, param.grad = None, -values
-    optimizer = fe.optim.SGD([param], lr=1.0, master_bits=bits)
+    optimizer = fe.optim.SGD([param], lr=1.0, master_bits=bits, rounding="nearest")
     optimizer.step()
     return param.detach(), optimizer.master_weight(param)
 

@@ -62,12 +62,12 @@ def test_a_rule_can_compensate_as_kahan_does():
 
 def test_a_group_sets_its_own_rounding_seed_and_state_dtype():
     params = [ones(torch.bfloat16) for _ in range(3)]
-    own = [{}, {"rounding": "stochastic"}, {"state_dtype": torch.float32}]
+    own = [{"rounding": "nearest"}, {}, {"state_dtype": torch.float32}]
     groups = [{"params": [p], **keywords} for p, keywords in zip(params, own, strict=True)]
     optimizer = fe.optim.SGD(groups, lr=1e-3, momentum=1e-9)
     for _ in range(100):
         optimizer.step()
-    assert [p.float().mean().item() for p in params] == pytest.approx([1, 0.9, 1], abs=0.002)
+    assert [p.float().mean().item() for p in params] == pytest.approx([1, 0.9, 0.9], abs=0.002)
     assert [s["momentum_buffer"].itemsize for s in optimizer.state.values()] == [2, 2, 4]
 
     def stepped(own, common):
@@ -89,8 +89,8 @@ def test_a_group_sets_its_own_rounding_seed_and_state_dtype():
         ("differentiable", True),
     ],
 )
-def test_an_option_that_cannot_apply_to_a_group_warns(key, value):
-    with pytest.warns(UserWarning, match=rf"param_groups\[0\], {key} has no effect"):
+def test_an_option_that_cannot_apply_to_a_group_is_refused(key, value):
+    with pytest.raises(ValueError, match=rf"param_groups\[0\], {key} is for all groups"):
         fe.optim.AdamW([{"params": [ones()], key: value}])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -155,11 +155,11 @@ def test_state_that_is_rebound_and_so_not_saved_is_caught():
     optimizer = optimizer_of(saves, [param], scalar_state=("total",))
     optimizer.step(), optimizer.step()
     assert param[0] == 1 - 2 - 4
-    with pytest.warns(UserWarning, match="rebinds `momentum`"):
+    with pytest.raises(fe.FuseError, match="rebinds `momentum`"):
         optimizer_of(rebinds_a_tensor, [param]).step()
     with pytest.warns(UserWarning, match="scalar_state names 'totl'"):
         optimizer_of(saves, [param], scalar_state=("total", "totl"))
-    with pytest.warns(UserWarning, match="total has no effect"):
+    with pytest.raises(ValueError, match="`total` is state"):
         optimizer_of(saves, [param], {"total": 1}, scalar_state=("total",))
 
 

@@ -192,9 +192,9 @@ def descend(dtype, steps=1000, size=4000, **options):
 
 
 def test_stochastic_rounding_moves_what_nearest_cannot():
-    assert descend(torch.bfloat16, 100)[0].eq(1).all()
+    assert descend(torch.bfloat16, 100, rounding="nearest")[0].eq(1).all()
     for dtype in (torch.bfloat16, torch.float16):
-        param, second_moment = descend(dtype, rounding="stochastic")
+        param, second_moment = descend(dtype)
         assert abs(param.double().mean()) < 0.01
         assert second_moment.double().mean().item() == pytest.approx(1 - 0.999**1000, rel=0.01)
 
@@ -221,8 +221,8 @@ def test_bfloat16_training_tracks_float32_only_with_stochastic_rounding():
         return loss.item()
 
     exact = final_loss(torch.float32)
-    assert final_loss(torch.bfloat16, rounding="stochastic") < 1.3 * exact
-    assert final_loss(torch.bfloat16) > 5 * exact
+    assert final_loss(torch.bfloat16) < 1.3 * exact
+    assert final_loss(torch.bfloat16, rounding="nearest") > 5 * exact
 
 
 @each("dtype", [torch.float32, torch.bfloat16])
@@ -247,7 +247,7 @@ def test_a_step_is_the_float64_step_rounded_once_on_any_layout(name, options, dt
 
     def stepped(param):
         param.grad = grad.to(param.dtype)
-        optimizer = getattr(fe.optim, name)([param], lr=0.1, **options)
+        optimizer = getattr(fe.optim, name)([param], lr=0.1, rounding="nearest", **options)
         optimizer.step()
         return [param, *(x for x in optimizer.state[param].values() if x.dim())]
 

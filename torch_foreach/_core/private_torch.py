@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -120,6 +121,24 @@ def never_compiled(function: F) -> F:
 WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
+def is_flattened_by_fsdp(param: Tensor) -> bool:
+    """Whether it is one of FSDP1's flat parameters, or a part of one."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def ranks_sharing_the_optimizer() -> Any:
+    """While `ZeroRedundancyOptimizer` makes one rank's optimiser, its process group. It passes
+    that optimiser nothing that would tell, so this is the only way to know."""
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    frame: Any = sys._getframe() if module else None
+    while frame is not None:
+        if frame.f_globals is vars(module) and frame.f_code.co_name == "_init_local_optimizer":
+            wrapper = frame.f_locals["self"]
+            return wrapper.process_group if wrapper.world_size > 1 else None
+        frame = frame.f_back
+    return None
+
+
 def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts that hold a module's own parameters, buffers and children."""
     return [module._parameters, module._buffers, module._modules]
@@ -129,6 +148,7 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
     return buffer not in getattr(module, "_non_persistent_buffers_set", ())
 
 
+in_autocast, without_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
 set_grad_enabled = torch._C._set_grad_enabled  # a tenth of the cost of `with torch.no_grad()`
 
 
@@ -152,6 +172,16 @@ def is_step_observed(optimizer: torch.optim.Optimizer, by_profiler: bool = True)
         or len(_global_optimizer_post_hooks)
         or (by_profiler and torch.autograd.profiler._is_profiler_enabled)
     )
+
+
+def hook_loading_last(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
+    """A hook before `Optimizer.load_state_dict` that stays behind any that are registered later."""
+
+    class Hooks(OrderedDict[int, Any]):
+        def values(self) -> Any:
+            return [*super().values(), hook]
+
+    optimizer._optimizer_load_state_dict_pre_hooks = Hooks()
 
 
 def is_wrapped_by_scheduler(step: Any) -> bool:

@@ -62,7 +62,8 @@ def unfactored(
 class Adafactor(BuiltIn):
     """`torch.optim.Adafactor`: a matrix keeps a second moment for each row and each column.
 
-    `eps[0]` defaults to the precision of the parameter's dtype, or float32's with master bits.
+    `eps[0]` defaults to the precision of float32, in which 16-bit parameters are stepped too, or of
+    float64.
     """
 
     rule = factored
@@ -100,8 +101,7 @@ class Adafactor(BuiltIn):
     def options(self, group: Group) -> Group:
         (eps1, eps2), dtype = group["eps"], group["params"][0].dtype
         if eps1 is None:
-            is_mastered = dtype.itemsize < 4 and group.get("master_bits", self.master_bits)
-            eps1 = torch.finfo(torch.float32 if is_mastered else dtype).eps
+            eps1 = torch.finfo(torch.float32 if dtype.itemsize < 4 else dtype).eps
         return super().options(group) | {"eps1": eps1, "eps2": eps2}
 
     def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:

@@ -3,6 +3,8 @@
 import functools
 import sys
 import warnings
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, Literal, TypeVar, overload
@@ -14,24 +16,25 @@ from torch.optim import Optimizer
 
 from .._core.native import native
 from .._core.private_torch import (
+    hook_loading_last,
     is_profiled,
     is_step_observed,
     mark_as_wrapped,
     never_compiled,
+    ranks_sharing_the_optimizer,
 )
 from .._ops.api import FUNCTIONS
-from . import _capture, _checkpoint, _scaler, _step, _storage
+from . import _capture, _checkpoint, _scaler, _shares, _step, _storage
 from ._backward import Backward, stepping_in_backward
 from ._collect import has_totals
 from ._ema import EMA
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
-from ._ranks import is_distributed
 from ._update import Rule, describe, is_built_in
 
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 Loss = TypeVar("Loss")
 
-_OWN_ATTRIBUTES = (*GROUP_KEYWORDS, *OPTIMIZER_KEYWORDS, "_grad_norm")
+_KEYWORDS = (*GROUP_KEYWORDS, *OPTIMIZER_KEYWORDS)
 
 
 class FusedOptimizer(Optimizer):
@@ -59,10 +62,10 @@ class FusedOptimizer(Optimizer):
     - `grad_norm_group` is a process group whose ranks hold other parameters of the same model.
       The norm is then that of all their gradients.
     - `ema` is an `EMA` to update with each step.
-    - `rounding="stochastic"` rounds 16-bit parameters and state without bias. `seed` is
-      `torch.initial_seed()` by default, and 0 in a distributed job so that replicas stay equal.
-    - `state_dtype` is the dtype of the state, such as float32 for bfloat16 parameters. With
-      "8bit" it is kept in scaled blocks, but for small tensors and the keys in `wide_state`.
+    - `rounding` is "stochastic" or "nearest". By default it is stochastic wherever a store drops
+      bits, so that small steps count. `seed` is 0 by default, so that replicas stay equal.
+    - `state_dtype` is the dtype of the state: by default the parameter's, or float32 for float16.
+      With "8bit" it is kept in scaled blocks, but for small tensors and where that is not safe.
     - `master_bits=24` or `32` has a 16-bit parameter keep the bits that it would lose, in its
       state. State then defaults to float32.
     - `capturable=True` keeps counts on the parameters' GPU, so that a CUDA graph can hold a step.
@@ -81,9 +84,7 @@ class FusedOptimizer(Optimizer):
     accepts_sparse: ClassVar[bool] = False
     _equals_dense_step: ClassVar[bool] = False  # a row with no gradient would not move anyway
     _takes_complex: ClassVar[bool] = True
-    # For pickles that lack them:
-    grad_norm_group: Any = None
-    master_bits: int | None = None
+    _structure: ClassVar[tuple[str, ...]] = ()  # options that stay if a checkpoint lacks them
     _wide_state: ClassVar[tuple[str, ...]] = ()  # with that of the base classes
     _rules: ClassVar[dict[str | None, Rule]]
     _optional_state: ClassVar[tuple[str, ...]] = ()  # which an option may turn on later
@@ -119,7 +120,7 @@ class FusedOptimizer(Optimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         ema: EMA | None = None,
-        rounding: Literal["nearest", "stochastic"] = "nearest",
+        rounding: Literal["nearest", "stochastic"] | None = None,
         seed: int | None = None,
         state_dtype: torch.dtype | Literal["8bit"] | None = None,
         master_bits: int | None = None,
@@ -131,24 +132,37 @@ class FusedOptimizer(Optimizer):
             raise TypeError(f"{label} a FusedOptimizer needs a `rule`")
         if ema is not None and not isinstance(ema, EMA):
             raise TypeError(f"{label} ema must be an EMA, not {type(ema).__name__}")
-        if seed is None:
-            seed = 0 if is_distributed() else torch.initial_seed()
-        self.max_grad_norm, self.skip_nonfinite = plain(max_grad_norm), skip_nonfinite
-        self.rounding, self.seed, self.state_dtype = rounding, plain(seed), state_dtype
+        self._sharing_ranks = ranks_sharing_the_optimizer()
+        if ema is not None and self._sharing_ranks is not None:
+            raise ValueError(
+                f"{label} under ZeroRedundancyOptimizer, an ema would miss the other ranks' steps; "
+                "call ema.update() after each step"
+            )
+        self._itself, self._was_given_matrices = weakref.ref(self), False
+        self.max_grad_norm, self.skip_nonfinite = plain(max_grad_norm), plain(skip_nonfinite)
+        self.rounding, self.seed, self.state_dtype = map(plain, (rounding, seed, state_dtype))
         self.master_bits, self.grad_norm_group, self._ema = plain(master_bits), grad_norm_group, ema
         check_keywords(label, vars(self))
         # In a list, because the Dynamo of torch 2.11 cannot set an optimiser's attribute.
         self._grad_norm: list[Tensor | None] = [None]
         self._start_reading()
         # It joins the groups only if it is on, as checkpoints that lack it must still load.
-        super().__init__(params, defaults | {"capturable": True} if capturable else defaults)
+        defaults = plain(defaults) | ({"capturable": True} if capturable else {})
+        super().__init__(_with_plain_groups(params), defaults)
+        hook_loading_last(self, _checkpoint.for_loading)  # some wrappers call PyTorch's loader
         self.ema = ema
         if master_bits is not None:
             everything = [param for group in self.param_groups for param in group["params"]]
             for complaint in _storage.without_master(everything):
                 warnings.warn(f"{label} {complaint}", stacklevel=3)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The wrappers of Lightning and Fabric take our class, and forward only what is read.
+        is_forwarded = name in _KEYWORDS and hasattr(self, "_itself")
+        object.__setattr__(self._itself() if is_forwarded else self, name, value)
+
     def _start_reading(self) -> None:
+        self._is_template = [False]  # whether the last step was a trial; see `_step.is_a_trial`
         self._readings: dict[Any, list[Any]] = {}  # see _reading.py
         methods = type(self).options, type(self).state_keys
         self._reads_plainly = all(map(is_built_in, methods)) and not self.other_rules
@@ -199,11 +213,15 @@ class FusedOptimizer(Optimizer):
     def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
         """The value that `state[param][key]` starts with."""
         if key in self.scalar_state:
-            wide = torch.get_default_dtype() == torch.float64 or key in self.shared_state
+            # PyTorch follows the default dtype, which here changes only a float64 parameter's.
+            is_double = param.itemsize >= 8 and torch.get_default_dtype() == torch.float64
+            wide = is_double or key in self.shared_state
             return torch.zeros((), dtype=torch.float64 if wide else torch.float32, device="cpu")
         dtype = self._keyword(group, "state_dtype")
-        if not isinstance(dtype, torch.dtype) and _storage.has_format(self, group):
-            dtype = torch.float32 if param.itemsize < 4 else None
+        if not isinstance(dtype, torch.dtype):
+            # Of the narrow floats, only bfloat16 has the range for the square of a gradient.
+            is_kept = param.dtype == torch.bfloat16 and not _storage.has_format(self, group)
+            dtype = torch.float32 if param.itemsize < 4 and not is_kept else None
         return _storage.zeros_like(param, None if param.is_complex() else dtype)
 
     def master_weight(self, param: Tensor) -> Tensor:
@@ -248,36 +266,40 @@ class FusedOptimizer(Optimizer):
     @never_compiled
     def add_param_group(self, param_group: Group) -> None:
         label = f"foreach.{type(self).__name__}: in param_groups[{len(self.param_groups)}],"
+        (param_group,) = _with_plain_groups([param_group])
         if isinstance(param_group, dict):
-            own = {key: plain(x) for key, x in param_group.items() if self._is_common(key)}
-            check_keywords(label, own)
+            param_group.update({key: plain(x) for key, x in param_group.items() if key != "params"})
+            check_keywords(label, {k: x for k, x in param_group.items() if self._is_common(k)})
             self._check_group(label, param_group)
         super().add_param_group(param_group)
         try:
-            _storage.check_group(self, label, param_group, param_group["params"])
+            self._check_added(label, param_group)
         except ValueError:
             self.param_groups.pop()
             raise
         _checkpoint.share_state(self, param_group, self.param_groups[0])
         if _storage.has_format(self, param_group):
             param_group[_storage.VERSION_KEY] = _storage.VERSION
-        param_group.update({key: plain(x) for key, x in param_group.items() if key != "params"})
+        self._was_given_matrices |= _shares.has_matrices(param_group["params"])
+        # A group that is added to a resumed run takes the seed that the run was saved with.
+        for other in self.param_groups if param_group.get("seed") is None else ():
+            if "rounding_seed" in other and other.get("seed") is None:
+                param_group.setdefault("rounding_seed", other["rounding_seed"])
         for complaint in self._without_effect(param_group):
             warnings.warn(f"{label} {complaint}", stacklevel=2)
 
+    def _check_added(self, label: str, group: Group) -> None:
+        """Raises if the group, now with its defaults and a list of parameters, cannot be served."""
+        _storage.check_group(self, label, group, group["params"])
+        # ZeroRedundancyOptimizer copies the keywords into the groups, where they are the same.
+        shared = {key: getattr(self, key) for key in OPTIMIZER_KEYWORDS if self._is_common(key)}
+        shared["differentiable"] = self.defaults.get("differentiable", False)
+        for key in [key for key, value in shared.items() if group.get(key, value) != value]:
+            raise ValueError(f"{label} {key} is for all groups; pass it to the optimiser")
+        for key in {*self.scalar_state} & {*self._rule.keywords} & {*group} - {*self.shared_state}:
+            raise ValueError(f"{label} the rule's `{key}` is state; give the option another name")
+
     def _without_effect(self, group: Group) -> Iterable[str]:
-        for key in filter(self._is_common, OPTIMIZER_KEYWORDS):
-            if group.get(key, getattr(self, key)) != getattr(self, key):
-                yield f"{key} has no effect, as it is for all groups; pass it to the optimiser"
-        # ZeroRedundancyOptimizer copies the keywords into the groups of each rank's share.
-        if group.get("max_grad_norm") and is_distributed() and self.grad_norm_group is None:
-            yield "max_grad_norm sees only this rank's parameters, unless grad_norm_group is set"
-        if bool(group.get("differentiable")) != bool(self.defaults.get("differentiable")):
-            yield "differentiable has no effect, as it is for all groups; pass it to the optimiser"
-        for key in (
-            set(self.scalar_state) & set(self._rule.keywords) & set(group) - {*self.shared_state}
-        ):
-            yield f"{key} has no effect, as the rule's `{key}` is state; give it another name"
         if self._keyword(group, "state_dtype") and any(x.is_complex() for x in group["params"]):
             yield "state_dtype has no effect on complex parameters"
         yield from _storage.without_effect(self, group)
@@ -301,7 +323,7 @@ class FusedOptimizer(Optimizer):
             or not native.step(
                 self.state,
                 self.param_groups,
-                self._readings.get((self.rounding, self.master_bits, self.state_dtype)),
+                self._readings.get((self.rounding, self.seed, self.master_bits, self.state_dtype)),
             )
         ):
             _step.step(self)
@@ -399,20 +421,41 @@ class FusedOptimizer(Optimizer):
     @never_compiled
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Checks the whole state dict before it changes anything."""
-        with self.register_load_state_dict_pre_hook(_checkpoint.for_loading):  # type: ignore[arg-type]
-            super().load_state_dict(dict(state_dict))
+        super(FusedOptimizer, self._itself()).load_state_dict(dict(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in _OWN_ATTRIBUTES}
+        own = {name: getattr(self, name) for name in (*_KEYWORDS, "_grad_norm")}
+        # As in a state dict: torch.save refuses two views of one memory that differ in dtype.
+        own["state"] = defaultdict(
+            dict, {k: _storage.with_low_as_bytes(x) for k, x in self.state.items()}
+        )
+        return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """PyTorch's loader calls it too, with just the state and the groups."""
         self._start_reading()
         super().__setstate__({key: value for key, value in state.items() if key != "ema"})
+        if "defaults" in state:
+            params = [param for group in self.param_groups for param in group["params"]]
+            self._itself, self._was_given_matrices = weakref.ref(self), _shares.has_matrices(params)
+            self._sharing_ranks = None
+            for name in {"grad_norm_group", "master_bits"} - state.keys():  # in the oldest pickles
+                setattr(self, name, None)
+            hook_loading_last(self, _checkpoint.for_loading)
+        else:
+            _checkpoint.fold_master_bits(self)
         for group in self.param_groups:
             _storage.check_group(self, f"foreach.{type(self).__name__}: in the pickle,", group, ())
         if "ema" in state:
             self.ema = state["ema"]
         _capture.settle(self)
+
+
+def _with_plain_groups(params: Any) -> Any:
+    """PyTorch takes only a dict as a group. It has its own words for what is no list at all."""
+    if isinstance(params, (Tensor, set)):
+        return params
+    return [dict(x) if isinstance(x, Mapping) and not isinstance(x, dict) else x for x in params]
 
 
 _observed_step = Optimizer.profile_hook_step(FusedOptimizer._take_step)

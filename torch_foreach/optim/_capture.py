@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._backends import cuda
 from .._core.private_torch import mark_static
+from . import _rounding
 from ._formats import COUNT
 
 if TYPE_CHECKING:
@@ -50,8 +51,8 @@ def check(optimizer: "FusedOptimizer", jobs: list["Job"], pending: "Pending") ->
     label = f"foreach.{type(optimizer).__name__}: a CUDA graph"
     if pending.added:
         raise RuntimeError(f"{label} would clear new state in each replay; take one step before")
-    drawing = [g for g in optimizer.param_groups if optimizer._keyword(g, "rounding") != "nearest"]
-    can_draw = all(isinstance(group.get("rounding_step"), Tensor) for group in drawing)
+    counts = [own[_rounding.COUNT] for _, (_, own) in jobs if _rounding.COUNT in own]
+    can_draw = all(isinstance(x[0] if isinstance(x, tuple) else x, Tensor) for x in counts)
     if not (can_draw and is_settled(optimizer, jobs)):
         raise RuntimeError(
             f"{label} cannot advance counts that are on the CPU; pass capturable=True, and take "

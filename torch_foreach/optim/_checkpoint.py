@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import _storage
+from . import _mending, _rounding, _storage
 from ._formats import COUNT, LOW
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
 
@@ -22,15 +22,19 @@ def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_float
         saved.update({key: plain(value) for key, value in saved.items()})
         if "rounding_step" in saved:
             saved["rounding_step"] = int(saved["rounding_step"])  # from the device, if it is there
+        # torch.distributed.checkpoint reads a number into a tensor's place, but not the reverse.
+        for key in () if optimizer._is_template[0] else optimizer.shared_state:
+            saved[key] = float(saved[key])
         for key in filter(optimizer._is_common, OPTIMIZER_KEYWORDS):
             if not isinstance(saved.get(key), (int, float, type(None))):
                 del saved[key]
         for param, index in zip(group["params"], saved["params"], strict=True):
             own = state.get(index, {})
+            _mending.mend(f"foreach.{type(optimizer).__name__}: parameter {index}", param, own)
             if _has_stepped(own) and (late := _late_state(optimizer, param, group, own)):
                 state[index] = own | late
-            if getattr(own.get(LOW), "dtype", None) == torch.int16:
-                state[index] = state[index] | {LOW: _storage.as_bytes(own[LOW])}
+            if LOW in own:
+                state[index] = _storage.with_low_as_bytes(state[index])
             if as_floats and index in state:
                 state[index] = _as_floats(state[index], param)
                 if not state[index]:
@@ -84,10 +88,14 @@ def for_loading(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> dict
             f"{where} the parameter groups have sizes {sizes}, and the optimiser's have {own}"
         )
     indices = {index for group in groups for index in group["params"]}
+    as_text = {str(index): index for index in indices if index not in state}  # as JSON has keys
+    state = {as_text.get(k, k) if isinstance(k, (str, int)) else k: x for k, x in state.items()}
     loaded = {key: value for key, value in state.items() if key not in indices}
-    for key in loaded:
-        if type(key) is int:
-            raise ValueError(f"{where} there is state for parameter {key}, which is in no group")
+    tensors = {key for rule in optimizer._rules.values() for key in rule.tensors}
+    for key, value in loaded.items():
+        if type(key) is int or (isinstance(value, Mapping) and tensors & value.keys()):
+            which = "a tensor" if isinstance(key, Tensor) else f"parameter {key!r}"
+            raise ValueError(f"{where} there is state for {which}, which is in no group")
 
     loaded_groups = []
     for at, (group, saved) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
@@ -100,22 +108,30 @@ def for_loading(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> dict
                     loaded[param] = _state(optimizer, label, param, now, state[index])
         with torch.inference_mode(False):
             share_state(optimizer, saved, saved)
-        if optimizer._keyword(saved, "rounding") == "stochastic" and "rounding_step" not in saved:
-            steps = [loaded.get(param, {}).get("step") for param in group["params"]]
-            if steps := [int(step) for step in steps if step is not None]:
-                saved["rounding_step"] = max(steps)
         if _storage.has_format(optimizer, saved):
             saved[_storage.VERSION_KEY] = _storage.VERSION
         elif optimizer._is_common(_storage.VERSION_KEY):
             saved.pop(_storage.VERSION_KEY, None)
         loaded_groups.append(saved)
+    for group, saved in zip(optimizer.param_groups, loaded_groups, strict=True):
+        if "rounding_step" not in saved and _rounding.counts_steps(
+            optimizer, saved | {"params": group["params"]}
+        ):
+            saved |= _count_from_steps(loaded, group["params"]) or _count_from_steps(loaded, loaded)
     return state_dict | {"state": loaded, "param_groups": loaded_groups}
+
+
+def _count_from_steps(state: dict[Any, Any], params: Any) -> Group:
+    steps = [state[x].get("step") for x in params if isinstance(x, Tensor) and x in state]
+    counts = [int(step) for step in steps if step is not None]
+    return {"rounding_step": max(counts)} if counts else {}
 
 
 def _group(optimizer: "FusedOptimizer", label: str, group: Group, saved: Group) -> Group:
     """Another optimiser's group may lack some of our options, which then stay as they are."""
     kept = {key: group[key] for key in GROUP_KEYWORDS if key in group}
-    saved = optimizer.defaults | kept | {key: plain(value) for key, value in saved.items()}
+    others = {key: x for key, x in group.items() if key in optimizer._structure}
+    saved = optimizer.defaults | kept | others | {key: plain(value) for key, value in saved.items()}
     if "capturable" in saved:  # it says where this run keeps its counts, so ours is not turned off
         saved["capturable"] = bool(optimizer.defaults.get("capturable") or saved["capturable"])
     check_keywords(label, {key: saved[key] for key in saved if optimizer._is_common(key)})
@@ -138,7 +154,8 @@ def _state(
     moves = [key for key, x in saved.items() if isinstance(x, Tensor) and key != COUNT]
     state = {key: x.to(param.device) if key in moves else x for key, x in saved.items()}
     if _storage.VERSION_KEY not in group and any(
-        key == LOW or _storage.holds_blocks(x, param) for key, x in saved.items()
+        (key == LOW and param.itemsize < 4) or _storage.holds_blocks(x, param)
+        for key, x in saved.items()
     ):
         raise ValueError(
             f"{label} has compact state, but its group has no {_storage.VERSION_KEY}; "
@@ -182,24 +199,41 @@ def _load_own(
     if count is not None and _storage.packed_keys(optimizer, group):
         model = _storage.new_state(optimizer, COUNT, param, group)
         state[COUNT] = _scalar(f"{label} has {COUNT!r}", count, model)
+    if getattr(count, "packed_shape", param.shape) != param.shape:
+        raise ValueError(
+            f"{label} has state for shape {count.packed_shape}, not {tuple(param.shape)}; for a "
+            "model that is divided in another way, save it with state_dict(plain=True)"
+        )
     if low is None:
         return
-    if _storage.master_dtype(optimizer, param, group) is None:
+    is_widened = param.is_floating_point() and param.itemsize >= 4
+    if not is_widened and _storage.master_dtype(optimizer, param, group) is None:
         raise ValueError(
-            f"{label} has master bits, which would be lost, as they need a 16-bit parameter and "
-            "master_bits; to drop them, save it with state_dict(plain=True)"
+            f"{label} has master bits, which would be lost; pass master_bits, make the parameter "
+            "float32, or drop them with state_dict(plain=True)"
         )
-    if getattr(low, "dtype", None) == torch.uint8 and low.shape == (*param.shape, 2):
-        low = _storage.from_bytes(low)
+    if getattr(low, "dtype", None) == torch.uint8:
+        low = _storage.low_as_integers(low, param)
     if getattr(low, "dtype", None) not in (torch.int8, torch.int16):
         raise ValueError(f"{label} has {LOW!r} that is neither int8 nor pairs of bytes")
     low = _tensor(f"{label} has {LOW!r}", low, _like(param, low.dtype, param.shape))
+    if is_widened:
+        state[LOW] = low  # for `fold_master_bits`
+        return
     # How many of the finer units make one of the coarser.
     wanted, ratio = _storage.low_dtype(optimizer, group), 256 >> (param.dtype == torch.float16)
     if low.dtype != wanted:
         widens = wanted == torch.int16
         low = low.to(wanted) * ratio if widens else (low / ratio).round_().clamp_(-128, 127)
     state[LOW] = low.to(wanted)
+
+
+def fold_master_bits(optimizer: "FusedOptimizer") -> None:
+    """Once a load has succeeded. They stay until the next step folds them again, in case the
+    weights are loaded after the optimiser."""
+    for param, state in optimizer.state.items():
+        if isinstance(param, Tensor) and param.itemsize >= 4 and LOW in state:
+            _mending.fold(param, state[LOW])
 
 
 def _like(param: Tensor, dtype: torch.dtype, shape: Any) -> Tensor:

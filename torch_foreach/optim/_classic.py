@@ -223,6 +223,10 @@ class Adadelta(BuiltIn):
     """`torch.optim.Adadelta`: scales the gradient by the ratio of past steps to past gradients."""
 
     rule = adadelta
+    wide_state = (
+        "square_avg",
+        "acc_delta",
+    )  # each step sets the next one's size, so errors compound
 
     def __init__(
         self,
@@ -316,6 +320,7 @@ def rprop(
     grow: float,
     smallest: float,
     largest: float,
+    keeps_signs: bool = False,
 ) -> None:
     agreement = grad * prev
     flipped = agreement < 0
@@ -323,7 +328,7 @@ def rprop(
     size = torch.where(flipped, step_size * shrink, size).type_as(step_size)
     size = size.clamp(smallest, largest)
     step_size.copy_(size)
-    prev.copy_(torch.where(flipped, 0.0, grad))
+    prev.copy_(torch.where(flipped, 0.0, grad.sign() if keeps_signs else grad))
     param -= prev.sign() * size
 
 
@@ -351,7 +356,9 @@ class Rprop(BuiltIn):
 
     def options(self, group: Group) -> Group:
         values = (*group["etas"], *group["step_sizes"])
-        return dict(zip(("shrink", "grow", "smallest", "largest"), values, strict=True))
+        options = dict(zip(("shrink", "grow", "smallest", "largest"), values, strict=True))
+        # In 8 bits a small gradient could lose its sign, which is all that the next step wants.
+        return options | {"keeps_signs": _storage.is_8bit(self, group)}
 
     def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
         state = super().initial_state(key, param, group)

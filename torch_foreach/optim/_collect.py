@@ -1,5 +1,6 @@
 """From an optimiser's groups to the arguments of its fused update."""
 
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -8,11 +9,11 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core.native import native
 from .._core.private_torch import version_of
-from . import _sparse, _storage
-from ._formats import COUNT, LOW, MASTER_BITS, MASTER_DTYPE, MASTERED, PACKED_KEYS
+from . import _mending, _rounding, _shares, _sparse, _storage
+from ._formats import COUNT, LOW, MASTER_BITS, MASTER_DTYPE, PACKED_KEYS, PARTS, part_for
 from ._options import Group, plain
-from ._reading import ENTRIES, STATE_KEYS, learn
-from ._rounding import GOLDEN
+from ._reading import DRAWING_PARTS, MARKED, STATE_KEYS, learn
+from ._rounding import ENTRIES
 from ._threads import warn_of_one_thread
 
 if TYPE_CHECKING:
@@ -28,19 +29,30 @@ class Pending(NamedTuple):
     """What collecting leaves for the step to finish, or to undo."""
 
     added: list[tuple[Tensor, str, int | None]]  # new state, with its parameter's version
-    rows: list[_sparse.Rows]
+    rows: dict[int, list[_sparse.Rows]]  # by the identity of what stands for the parameter
 
 
 WHOLE = "whole.group"  # in a part of a group
-_PLAIN = frozenset((float, int, bool, type(None)))  # far quicker to rule out than `isinstance`
+_PLAIN = frozenset((float, int, bool, type(None), *MARKED))  # far quicker than `isinstance`
 _MOST_READINGS = 64
 _NAMES = "option.names"  # so that a reading fits no group with further options
 
 
 def jobs_of(optimizer: "FusedOptimizer", groups: list[Group], pending: Pending) -> list[Job]:
     """For the parameters of these groups that have a gradient. It makes any missing state."""
-    if not optimizer.other_rules:
-        return _jobs(optimizer, groups, pending)
+    if not is_dynamo_compiling() and not optimizer._readings:  # the first step since any loading
+        _shares.check(optimizer, optimizer.param_groups)
+        warn_of_one_thread(optimizer)
+        for at, param in enumerate(x for group in optimizer.param_groups for x in group["params"]):
+            label = f"foreach.{type(optimizer).__name__}: parameter {at}"
+            _mending.mend(label, param, optimizer.state.get(param, {}))
+    jobs = (_jobs_by_rule if optimizer.other_rules else _jobs)(optimizer, groups, pending)
+    if pending.added and not is_dynamo_compiling():  # DeepSpeed shows it one group at a time
+        _shares.check(optimizer, optimizer.param_groups)
+    return jobs
+
+
+def _jobs_by_rule(optimizer: "FusedOptimizer", groups: list[Group], pending: Pending) -> list[Job]:
     parts: dict[str | None, dict[Any, Group]] = {}
     places: dict[str | None, dict[Any, list[int]]] = {}
     members = [(at, param) for at, group in enumerate(groups) for param in group["params"]]
@@ -66,7 +78,10 @@ def jobs_of(optimizer: "FusedOptimizer", groups: list[Group], pending: Pending) 
 
 def _jobs(optimizer: "FusedOptimizer", groups: list[Group], pending: Pending) -> list[Job]:
     batches = None if is_dynamo_compiling() else _collect(optimizer, groups)
-    if batches is None:
+    if batches is None and not is_dynamo_compiling() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():  # or no later step could write new state
+            batches = _collect_slowly(optimizer, groups, pending)
+    elif batches is None:
         batches = _collect_slowly(optimizer, groups, pending)
     update = optimizer._rule.update
     return [(update, batch) for batch in batches]
@@ -93,16 +108,8 @@ def has_totals(optimizer: "FusedOptimizer", groups: list[Group]) -> bool:
             {k: group | {"params": [x]} for k, x in chosen.items()} or {None: group}
         ).items():
             with optimizer._using(name):
-                rule: Any = optimizer._rule
-                keys, options = _storage.keys_of(optimizer, own, False), _options(optimizer, own)
-            lists = (0, 0, None, None, *[0 if key in keys else None for key in rule.tensors])
-            scalars = {key: 0 for key in keys if key not in rule.tensors}
-            scalars |= {"first": 0} if "first" in rule.keywords else {}
-            plain_options = {
-                key: x for key, x in options.items() if not key.startswith("rounding.")
-            }
-            if rule.update._graph(lists, plain_options | scalars).has_totals:
-                return True
+                if _storage.graph_of_rule(optimizer, own).has_totals:
+                    return True
     return False
 
 
@@ -122,21 +129,19 @@ def _options(optimizer: "FusedOptimizer", group: Group) -> Group:
             options[key] = value.reshape(()) if is_vector else plain(value)
     if "maximize" not in keywords and group.get("maximize"):
         options["grad.negated"] = True
-    if optimizer._keyword(group, "rounding") == "stochastic":
-        options["rounding.key"] = seed_for(optimizer, group)
-        options["rounding.count"] = group.get("rounding_step", 0)
     if packed := _storage.packed_keys(optimizer, group):
         options[PACKED_KEYS] = " ".join(packed)
     return options
 
 
-def _flattened(optimizer: "FusedOptimizer", group: Group) -> Group:
-    """All that `native.collect` needs to know about a group."""
+def _flattened(optimizer: "FusedOptimizer", group: Group, dtypes: list[torch.dtype]) -> Group:
+    """All that `native.collect` needs to know about these parts of a group."""
     options = _options(optimizer, group)
     if "first" in optimizer._rule.keywords:
         options.setdefault("first", 0)
-    if "rounding.key" in options:
-        options[ENTRIES] = None
+    if drawing := [str(x) for x in dtypes if _rounding.applies(optimizer, group, x)]:
+        options |= _rounding.options_for(optimizer, group)
+        options |= {ENTRIES: None, DRAWING_PARTS: " ".join(drawing)}
     if (bits := optimizer._keyword(group, "master_bits")) is not None:
         options[MASTER_BITS] = f"{bits:d}"
     keys = _storage.keys_of(optimizer, group, mastered=False)
@@ -146,34 +151,43 @@ def _flattened(optimizer: "FusedOptimizer", group: Group) -> Group:
 def _collect(optimizer: "FusedOptimizer", groups: list[Group]) -> list[Batch] | None:
     """One native call for all groups, which joins those that run the same graph. None for rare
     cases: new or old-style state, complex or sparse tensors, a list as an option."""
-    if not optimizer._readings:
-        warn_of_one_thread(optimizer)
-    kind = optimizer.rounding, optimizer.master_bits, optimizer.state_dtype
+    kind = optimizer.rounding, optimizer.seed, optimizer.master_bits, optimizer.state_dtype
     readings = optimizer._readings.setdefault(kind, [])
     while optimizer._reads_plainly:
         found = native.collect(optimizer.state, groups, readings)
-        if not isinstance(found, dict):
+        if not isinstance(found, tuple):
             return found
-        if optimizer._keyword(found, "rounding") == "stochastic" and "rounding_seed" not in found:
+        group, dtype = found[0], PARTS[found[1]]
+        is_seeded = "rounding_seed" not in group and _rounding.seed_for(optimizer, group)
+        if is_seeded and _rounding.applies(optimizer, group, dtype):
             break  # its seed is yet to be computed
-        reading = learn(optimizer._rule, found, lambda group: _flattened(optimizer, group))
+        read = functools.partial(_flattened, optimizer, dtypes=[dtype])
+        reading = learn(optimizer._rule, group, dtype, read)
         if reading is None or len(readings) == _MOST_READINGS:
             optimizer._reads_plainly = False
         else:
             readings.append(reading)
+    return _collect_flattened(optimizer, groups)
 
-    # A subclass may compute its options in any way, so the engine gets the results as groups.
-    given, groups, readings = groups, [], optimizer._readings.setdefault(optimizer._active[0], [])
+
+def _collect_flattened(optimizer: "FusedOptimizer", given: list[Group]) -> list[Batch] | None:
+    """A subclass may compute its options in any way, so the engine gets the results as groups."""
+    groups, readings = [], optimizer._readings.setdefault(optimizer._active[0], [])
+    dtypes = optimizer._readings.setdefault(PARTS, [PARTS[0]])  # those that have been met
     for group in given:
-        options = _flattened(optimizer, group)
+        options = _flattened(optimizer, group, dtypes)
         groups.append(options | {"params": group["params"], _NAMES: " ".join(options)})
-    while isinstance(found := native.collect(optimizer.state, groups, readings), dict):
+    while isinstance(found := native.collect(optimizer.state, groups, readings), tuple):
+        group, dtype = found[0], PARTS[found[1]]
+        if dtype not in dtypes:
+            dtypes.append(dtype)
+            return _collect_flattened(optimizer, given)
         reading = learn(
-            optimizer._rule, found, lambda g: {key: g[key] for key in g[_NAMES].split()}
+            optimizer._rule, group, dtype, lambda g: {key: g[key] for key in g[_NAMES].split()}
         )
         if reading is None:
             return None
-        readings[:] = [*readings[-len(groups) - _MOST_READINGS :], reading]
+        readings[:] = [*readings[-len(PARTS) * len(groups) - _MOST_READINGS :], reading]
     return found
 
 
@@ -184,18 +198,28 @@ def _collect_slowly(
     zeros = _storage.zeros_for(optimizer, groups, lambda param: param.grad is not None)
     for group in groups:
         options = _options(optimizer, group)
-        parts: dict[torch.dtype | None, list[int]] = {dtype: [] for dtype in (*MASTERED, None)}
-        for at, param in enumerate(group["params"]):
-            if param.grad is not None:
-                parts[_storage.master_dtype(optimizer, param, group)].append(at)
-        for dtype, entries in parts.items():
-            if entries:
-                lists, own = _batch(optimizer, group, entries, dtype, dict(options), zeros, pending)
-                if "rounding.key" in options:
-                    own[ENTRIES] = [offset + at for at in entries]
-                batches.append((lists, own))
+        for entries in _runs(group["params"]):
+            own, param = dict(options), group["params"][entries[0]]
+            if _rounding.applies(optimizer, group, param.dtype):
+                own |= _rounding.options_for(optimizer, group)
+                own[ENTRIES] = [offset + at for at in entries]
+            dtype = _storage.master_dtype(optimizer, param, group)
+            batches.append(_batch(optimizer, group, entries, dtype, own, zeros, pending))
         offset += len(group["params"])
     return batches
+
+
+def _runs(params: list[Tensor]) -> list[list[int]]:
+    """The places of those with a gradient, for each call. One whose gradient is sparse goes alone:
+    it steps on copies of its rows, which would hide any memory that it shares with another."""
+    runs: dict[tuple[int, torch.dtype], list[int]] = {}
+    turn = 0
+    for at, param in enumerate(params):
+        if param.grad is not None:
+            is_sparse = param.grad.layout != torch.strided
+            runs.setdefault((turn + is_sparse, part_for(param.dtype)), []).append(at)
+            turn += 2 * is_sparse
+    return list(runs.values())
 
 
 def _batch(
@@ -237,6 +261,7 @@ def _row(
     if param.is_complex() and not optimizer._takes_complex:
         raise RuntimeError(f"foreach.{name}: {name} does not support complex parameters")
     state = optimizer.state[param] if keys else {}
+    label = f"foreach.{name}: params[{index}]"
     ruled = [key for key in keys if key not in (COUNT, LOW)]
     missing = [key for key in ruled if state.get(key) is None]
     lost = [key for key in missing if key not in optimizer._optional_state]
@@ -252,17 +277,20 @@ def _row(
             pending.added.append(entry)
         elif not isinstance(state[key], Tensor):
             state[key] = optimizer.initial_state(key, param, group).fill_(state[key])
+    _mending.mend(label, param, state)
     if LOW in keys and state[LOW].dtype != _storage.low_dtype(optimizer, group):
         raise RuntimeError(
             f"foreach.{name}: master_bits has changed since params[{index}] got its state; "
             "to convert it, call load_state_dict(state_dict())"
         )
     tensors = [param, *[state[key] for key in keys]]
+    rows: list[_sparse.Rows] = []
     if grad.layout != torch.strided:
-        label = f"foreach.{name}: params[{index}]"
-        grad, tensors = _densely(optimizer, group, label, grad, tensors, pending)
-    tensors.insert(1, grad.resolve_conj())
-    return [1 if missing else 0, *[as_real(x) for x in tensors]]
+        grad, tensors, rows = _densely(optimizer, group, label, grad, tensors)
+    tensors = [as_real(x) for x in (tensors[0], grad.resolve_conj(), *tensors[1:])]
+    if rows:
+        pending.rows[id(tensors[0])] = rows
+    return [1 if missing else 0, *tensors]
 
 
 def _densely(
@@ -271,23 +299,22 @@ def _densely(
     label: str,
     grad: Tensor,
     tensors: list[Tensor],
-    pending: Pending,
-) -> tuple[Tensor, list[Tensor]]:
+) -> tuple[Tensor, list[Tensor], list[_sparse.Rows]]:
     """A sparse gradient, the parameter and its state: just the touched rows, if those will do."""
     grad = grad.to_sparse()
     _sparse.check(grad, label)
     if torch.is_grad_enabled() or not grad.dim() or not optimizer.steps_rows(group):
-        return grad.to_dense(), tensors
+        return _sparse.made_dense(grad), tensors, []
     if not all(_sparse.has_rows(x, grad) for x in tensors if x.dim()):
         if not optimizer._equals_dense_step:
             raise RuntimeError(
                 f"{label} has state, such as 8-bit blocks, that spans its sparse rows"
             )
-        return grad.to_dense(), tensors
+        return _sparse.made_dense(grad), tensors, []
     indices, values = _sparse.merged(grad)
     rows = {at: _sparse.rows_of(x, indices) for at, x in enumerate(tensors) if x.dim()}
-    pending.rows.extend(rows.values())
-    return values, [rows[at].copies if at in rows else x for at, x in enumerate(tensors)]
+    copies = [rows[at].copies if at in rows else x for at, x in enumerate(tensors)]
+    return values, copies, list(rows.values())
 
 
 def refuse_sparse(optimizer: "FusedOptimizer", index: int) -> None:
@@ -305,15 +332,3 @@ def stored_gradients(groups: list[Group]) -> list[Tensor]:
 
 def as_real(x: Tensor) -> Tensor:
     return torch.view_as_real(x) if x.is_complex() else x
-
-
-def seed_for(optimizer: "FusedOptimizer", group: Group) -> int:
-    """A group that is added to a resumed run takes the seed that the run was saved with."""
-    if "rounding_seed" in group:
-        return group["rounding_seed"]
-    if group.get("seed") is not None and "seed" not in optimizer._rule.keywords:
-        return group["seed"] * GOLDEN % 2**62
-    for other in optimizer.param_groups:
-        if "rounding_seed" in other and other.get("seed") is None:
-            return other["rounding_seed"]
-    return optimizer.seed * GOLDEN % 2**62

@@ -11,7 +11,9 @@ import torch
 
 from .._core.graph import Graph
 from .._core.rewrite import Rewrite
+from .._eager.packing import FADES
 from .._tracing.symbol import Symbol
+from ._roles import Roles
 from ._rounding import noise_for
 
 # Keys of a parameter's state, and arguments of the graph.
@@ -20,8 +22,15 @@ COUNT = "pack_step"  # which moves the thresholds at which 8-bit codes round
 # Options that select a variant.
 MASTER_BITS, MASTER_DTYPE, PACKED_KEYS = "master.bits", "master.dtype", "packed.keys"
 
-MASTERED = (torch.bfloat16, torch.float16)  # in the order that csrc/python/collect.cpp has
+MASTERED = (torch.bfloat16, torch.float16)
+# A group is stepped in parts, by dtype. The first stands for all wide ones, and the last for any
+# other narrow one; csrc/python/collect.cpp has this order too.
+PARTS = (torch.float32, *MASTERED, torch.float8_e4m3fn)
 LOW_DTYPES = {24: torch.int8, 32: torch.int16}
+
+
+def part_for(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype in MASTERED else PARTS[0 if dtype.itemsize >= 4 else -1]
 
 
 class _BFloat16:
@@ -100,5 +109,6 @@ def formatted(graph: Graph, variant: dict[str, Any]) -> Graph:
     # These come last, as a loop ends at each.
     for a in sorted(writes.keys() & packed):
         count = given[graph.names.index(COUNT)]
+        count = count + FADES if a in Roles(graph).fading() else count
         writes[a] = given[a].emit("pack", writes[a], count, given[a])
     return new.result(writes=[(symbol.node, a) for a, symbol in writes.items()])

@@ -18,7 +18,7 @@ class Common(TypedDict, total=False):
     max_grad_norm: float | None
     skip_nonfinite: bool
     ema: EMA | None
-    rounding: Literal["nearest", "stochastic"]
+    rounding: Literal["nearest", "stochastic"] | None
     seed: int | None
     state_dtype: torch.dtype | Literal["8bit"] | None
     master_bits: Literal[24, 32] | None
@@ -48,11 +48,11 @@ _MEANINGS = {
     "in `grad_norm`. The `.grad` tensors are not changed.",
     "skip_nonfinite": "Makes a step change nothing if the gradients' norm is NaN or infinite.",
     "ema": "An `EMA` to update within each step.",
-    "rounding": '"stochastic" rounds 16-bit parameters and state without bias.',
-    "seed": "That of stochastic rounding. By default it is `torch.initial_seed()`, or 0 in a "
-    "distributed job, so that replicas stay equal.",
-    "state_dtype": 'The dtype of the state, such as float32 for bfloat16 parameters. "8bit" keeps '
-    "it in scaled blocks, but for tensors under 4,096 elements.",
+    "rounding": '"stochastic" or "nearest". By default it is stochastic wherever a store drops '
+    "bits, so that small steps count.",
+    "seed": "That of stochastic rounding. By default it is 0, so that replicas stay equal.",
+    "state_dtype": "The dtype of the state: by default the parameter's, or float32 for float16. "
+    '"8bit" keeps it in scaled blocks, but for tensors under 4,096 elements.',
     "master_bits": "With 24 or 32, a 16-bit parameter keeps the bits that it would lose, in its "
     "state. State then defaults to float32.",
     "grad_norm_group": "A process group whose ranks hold other parameters of the same model. The "

@@ -1,6 +1,7 @@
 """`torch.optim.Muon`, with AdamW for the parameters that are not matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -14,13 +15,13 @@ from ._adam import adam
 from ._base import Params
 from ._common import BuiltIn, Counter, Scalar, cautiously, decayed, rounding_once
 from ._keywords import CautiousCapturable
-from ._options import Group, checked
+from ._options import Group, check_numbers, checked
 
 _BATCH_ELEMENTS = 1 << 21  # more would leave the cache between one product and the next
 _MOST_BATCHED = 1 << 21  # multiplications in a product; a larger one keeps the cores busy alone
 _LEAST_NARROW = 32  # the side under which bfloat16 products do not repay their packing
 _GRAM_STEPS = 5
-_ADAMW: Group = {"adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8}
+_OURS: Group = {"adamw_betas": (0.9, 0.95), "adamw_eps": 1e-8, "layout": None}  # not PyTorch's
 
 
 def _product_dtype(x: Tensor) -> torch.dtype:
@@ -53,12 +54,39 @@ def _iterated(x: Tensor, a: float, b: float, c: float, steps: int) -> Tensor:
     return x
 
 
+@contextmanager
+def _in_full_precision() -> Iterator[None]:
+    """`torch.set_float32_matmul_precision` lets a CPU multiply float32 as bfloat16."""
+    products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, products.fp32_precision = products.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
 @stage
-def newton_schulz(updates: Sequence[Any], *, a: float, b: float, c: float, steps: int) -> list[Any]:
+def newton_schulz(
+    updates: Sequence[Any], *, a: float, b: float, c: float, steps: int, is_stack: bool = False
+) -> list[Any]:
     """Moves singular values that are at most 1 towards 1. Every rank does all of a sharded one."""
     wholes = [x.full_tensor() if hasattr(x, "placements") else x for x in updates]
+    with _in_full_precision():
+        _iterate_([m for x in wholes for m in (_matrices(x) if is_stack else [x])], a, b, c, steps)
+    return [
+        x if whole is x else _sharded_like(x, whole)
+        for x, whole in zip(updates, wholes, strict=True)
+    ]
+
+
+def _matrices(stack: Tensor) -> list[Tensor]:
+    return [stack] if stack.dim() == 2 else [x for part in stack for x in _matrices(part)]
+
+
+def _iterate_(matrices: list[Tensor], a: float, b: float, c: float, steps: int) -> None:
+    """Each is flattened after its first dimension."""
     alike: dict[Any, list[Tensor]] = {}
-    for x in wholes:
+    for x in matrices:
         alike.setdefault((x.shape, x.dtype, x.device), []).append(x)
     for (shape, *_), tensors in alike.items():
         if not (size := shape.numel()):
@@ -73,10 +101,6 @@ def newton_schulz(updates: Sequence[Any], *, a: float, b: float, c: float, steps
             found = _iterated(batch.flatten(1 + (count > 1)), a, b, c, int(steps))
             found = found.unflatten(-1, shape[1:])
             FUNCTIONS["copy_"](own, found.unbind()[: len(own)] if count > 1 else [found])
-    return [
-        x if whole is x else _sharded_like(x, whole)
-        for x, whole in zip(updates, wholes, strict=True)
-    ]
 
 
 def _sharded_like(x: Any, whole: Tensor) -> Tensor:
@@ -102,12 +126,19 @@ def muon(
     eps: float,
     ns_steps: int,
     adjust_lr_fn: str | None,
+    layout: str | None = None,
     cautious: bool = False,
 ) -> None:
     momentum_buffer.lerp_(grad, 1 - momentum)
     update = grad.lerp(momentum_buffer, momentum) if nesterov else momentum_buffer
-    update = newton_schulz(update / update.norm().clamp(min=eps), a=a, b=b, c=c, steps=ns_steps)
-    rows, columns = param.shape[0], param.numel() / param.shape[0]
+    if layout == "stack":
+        size = torch.linalg.vector_norm(update, dim=(-2, -1), keepdim=True)
+        rows, columns = param.shape[-2], param.shape[-1]
+    else:
+        size, rows, columns = update.norm(), param.shape[0], param.numel() / param.shape[0]
+    update = newton_schulz(
+        update / size.clamp(min=eps), a=a, b=b, c=c, steps=ns_steps, is_stack=layout == "stack"
+    )
     if adjust_lr_fn == "match_rms_adamw":
         gain = 0.2 * columns.clamp(min=rows) ** 0.5
     elif adjust_lr_fn == "spectral_unclamped":
@@ -150,12 +181,17 @@ class Muon(BuiltIn):
     """`torch.optim.Muon`: steps along the orthogonalised momentum (Jordan et al., 2024).
 
     It takes a whole model. Matrices get Muon, and so do filters, flattened after their first
-    dimension. Vectors get AdamW, as does a group with `"use_muon": False`, which suits embeddings.
+    dimension. Vectors get AdamW, as does a group with `"use_muon": False`, which suits embeddings;
+    such a group's `betas` and `eps` are AdamW's.
+
+    A 3-D tensor needs a `layout`: "filters", or "stack" to take its last two dimensions as the
+    matrices, as for experts.
     """
 
     rule = muon
     other_rules: ClassVar[dict[str, Any]] = {"adamw": adamw}
     _takes_complex = False
+    _structure = ("layout",)
 
     def __init__(
         self,
@@ -169,36 +205,68 @@ class Muon(BuiltIn):
         ns_steps: int = 5,
         adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None,
         *,
+        layout: Literal["filters", "stack"] | None = None,
         adamw_betas: tuple[float, float] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
         **common: Unpack[CautiousCapturable],
     ) -> None:
         # torch.distributed.checkpoint wants every key of ours to be in a checkpoint of PyTorch's.
-        defaults = {k: x for k, x in checked(locals()).items() if k not in _ADAMW or x != _ADAMW[k]}
+        given = checked(locals())
+        defaults = {key: x for key, x in given.items() if key not in _OURS or x != _OURS[key]}
         super().__init__(params, defaults, **common)
+
+    def add_param_group(self, param_group: Group) -> None:
+        # Once it has the defaults, its `eps` could not be told from one that equals Muon's.
+        given = param_group if isinstance(param_group, dict) else {}
+        if "eps" in given and not given.get("use_muon", True):
+            given.setdefault("adamw_eps", given["eps"])
+        super().add_param_group(param_group)
 
     def _check_group(self, label: str, group: Group) -> None:
         super()._check_group(label, group)
-        own = _ADAMW | self.defaults | group
+        own = _OURS | self.defaults | group
         if own["adjust_lr_fn"] not in (None, "original", "match_rms_adamw", "spectral_unclamped"):
             raise ValueError(
                 f"{label} Adjust learning rate function {own['adjust_lr_fn']} is not supported"
             )
         if not 0 <= own["ns_steps"] < 100:
             raise ValueError(f"{label} Number of steps must be less than 100, and not negative")
-        if len(own["adamw_betas"]) != 2 or not all(0 <= x < 1 for x in own["adamw_betas"]):
-            raise ValueError(f"{label} adamw_betas must be a pair in [0, 1)")
+        for key in own.keys() & {"betas", "adamw_betas"}:
+            check_numbers(label, {key: _OURS["adamw_betas"]}, own)
+            if not all(0 <= x < 1 for x in own[key]):
+                raise ValueError(f"{label} {key} must be a pair in [0, 1)")
+        if own["layout"] not in (None, "filters", "stack"):
+            raise ValueError(f"{label} layout must be 'filters' or 'stack', not {own['layout']!r}")
+
+    def _check_added(self, label: str, group: Group) -> None:
+        super()._check_added(label, group)
+        for param in group["params"]:
+            self.rule_for(param, group)
 
     def rule_for(self, param: Tensor, group: Group) -> str | None:
-        return None if param.dim() > 1 and group.get("use_muon", True) else "adamw"
+        if param.dim() < 2 or not group.get("use_muon", True):
+            return "adamw"
+        if param.dim() == 3 and group.get("layout") is None:
+            raise ValueError(
+                f"foreach.Muon: a tensor of shape {tuple(param.shape)} needs a layout in its "
+                'group: "filters" flattens it after its first dimension, and "stack" takes its '
+                "last two as the matrices"
+            )
+        return None
 
     def options(self, group: Group) -> Group:
         options = super().options(group)
         if "ns_steps" in options:
             return options | dict(zip("abc", group["ns_coefficients"], strict=True))
-        beta1, beta2 = (_ADAMW | group)["adamw_betas"]
-        return {
-            "adamw_beta1": beta1,
-            "adamw_beta2": beta2,
-            "adamw_eps": _ADAMW["adamw_eps"],
-        } | options
+        own = _OURS | group
+        beta1, beta2 = own.get("betas", own["adamw_betas"])
+        has_eps = not own.get("use_muon", True) and own["eps"] != self.defaults["eps"]
+        eps = own["eps" if has_eps else "adamw_eps"]
+        return options | {"adamw_beta1": beta1, "adamw_beta2": beta2, "adamw_eps": eps}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # What was saved without a layout flattened every tensor.
+        for group in state["param_groups"]:
+            if group.get("use_muon", True) and any(x.dim() == 3 for x in group["params"]):
+                group.setdefault("layout", "filters")
+        super().__setstate__(state)

@@ -1,6 +1,11 @@
 """Checks options: the keywords that all optimisers share, and the built-in ones' arguments."""
 
+import enum
 import inspect
+import numbers
+from collections import UserString
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import torch
@@ -11,7 +16,7 @@ Group = dict[str, Any]
 GROUP_KEYWORDS = ("rounding", "state_dtype", "seed", "master_bits")  # which a group may set too
 OPTIMIZER_KEYWORDS = ("max_grad_norm", "skip_nonfinite", "ema", "grad_norm_group")
 _VALID: dict[str, tuple[str, Any]] = {
-    "rounding": ("be 'nearest' or 'stochastic'", lambda x: x in ("nearest", "stochastic")),
+    "rounding": ("be 'nearest' or 'stochastic'", lambda x: x in (None, "nearest", "stochastic")),
     "state_dtype": (
         "be a float dtype or '8bit'",
         lambda x: x.is_floating_point if isinstance(x, torch.dtype) else x in (None, "8bit"),
@@ -23,6 +28,7 @@ _VALID: dict[str, tuple[str, Any]] = {
     "max_grad_norm": ("not be negative or NaN", lambda x: x is None or x >= 0),
 }
 
+_PLAIN = (float, int, bool, str, bytes, type(None))
 _NOT_NEGATIVE = (
     *("lr", "eps", "weight_decay", "momentum", "alpha", "lr_decay", "momentum_decay"),
     *("initial_accumulator_value", "warmup_steps", "adamw_eps", "d_coef"),
@@ -33,10 +39,23 @@ _WORDS = {"lr": "learning rate", "eps": "epsilon value"}
 
 
 def plain(value: Any) -> Any:
-    """With Python's numbers in place of NumPy's, which configurations and schedules often give."""
-    if type(value) in (tuple, list):
-        return type(value)(map(plain, value))
-    return value.tolist() if type(value).__module__ == "numpy" else value
+    """In Python's own types, which any checkpoint can hold. Configurations and schedules give
+    NumPy's numbers, and containers, strings and enums of their own."""
+    if type(value) in _PLAIN or isinstance(value, (Tensor, torch.dtype, torch.device)):
+        return value
+    if type(value).__module__ == "numpy":
+        return value.tolist()
+    if isinstance(value, enum.Enum) and isinstance(value, (str, int, float)):
+        return plain(value.value)
+    if isinstance(value, (str, UserString)):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return (list if type(value) is list else tuple)([plain(item) for item in value])
+    if isinstance(value, (numbers.Real, Decimal)):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
 
 
 def check_keywords(label: str, keywords: Group) -> None:

@@ -7,16 +7,18 @@ model's step, so Python reads one group of each kind, and notes what it looked a
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor
 
 from .._core.native import native
 from .._core.private_torch import never_compiled
-from ._formats import LOW, LOW_DTYPES, MASTER_BITS, MASTER_DTYPE, MASTERED
+from . import _rounding
+from ._formats import COUNT, LOW, LOW_DTYPES, MASTER_BITS, MASTER_DTYPE, MASTERED, PARTS
 from ._options import Group
 from ._update import Rule
 
-ENTRIES = "rounding.entry"  # an option that gets each entry's place among all the parameters
-STATE_KEYS = "state.keys"  # an option that names the state to pass
+# Options that name the state to pass, and the parts that round stochastically.
+STATE_KEYS, DRAWING_PARTS = "state.keys", "rounding.parts"
 _ABSENT, _UNUSUAL = native.option_kind(), native.option_kind(object())
 _IDENTICAL = -1  # no value has this kind, so only the very same one fits
 
@@ -29,8 +31,9 @@ class Reading(NamedTuple):
     lists: list[int | None]  # the column for each
     keywords: list[tuple[str, int, Any, int | None]]  # each with one of the sources below
     graph: object | None  # if the engine can run the step by itself
-    low_size: int = 0  # of an element of the last state, if that is master bits
-    narrow: tuple["Reading", ...] = ()  # for the parameters of each dtype that keeps master bits
+    part: int  # it takes the group's parameters of this one of `PARTS`
+    low_size: int  # of an element of the last state, if that is master bits
+    packs: bool  # the last state but for those is the count of 8-bit state
 
 
 _CONSTANT, _COLUMN, _OPTION, _ENTRIES = range(4)  # a value; its place; a key and any index in it
@@ -42,6 +45,9 @@ class _Float(float):
 
 class _Int(int):
     """A number that can be told by its identity."""
+
+
+MARKED = (_Float, _Int)
 
 
 class _Watched(dict[str, Any]):
@@ -78,7 +84,9 @@ class _Watched(dict[str, Any]):
 
 
 @never_compiled
-def learn(rule: Rule, group: Group, read: Callable[[Group], Group]) -> Reading | None:
+def learn(
+    rule: Rule, group: Group, dtype: torch.dtype, read: Callable[[Group], Group]
+) -> Reading | None:
     """`read` may pass numbers on, and test them for zero, but not compute with them.
 
     None if the group holds something that only Python can read.
@@ -89,16 +97,11 @@ def learn(rule: Rule, group: Group, read: Callable[[Group], Group]) -> Reading |
     conditions = [_condition(group, key) for key in watched.asked]
     if any(kind == _UNUSUAL for _, kind, _ in conditions):
         return None
-    bits = options.pop(MASTER_BITS, None)
-    reading = _reading(rule, conditions, keys, options, watched)
-    if reading is None or bits is None:
-        return reading
-    narrow: list[Any] = []
-    for dtype in MASTERED:
-        variant = options | {MASTER_BITS: bits, MASTER_DTYPE: dtype}
-        own: Any = _reading(rule, conditions, [*keys, LOW], variant, watched)
-        narrow.append(own._replace(low_size=LOW_DTYPES[int(bits)].itemsize))
-    return reading._replace(narrow=tuple(narrow))
+    if str(dtype) not in options.pop(DRAWING_PARTS, "").split():
+        options = {key: x for key, x in options.items() if not key.startswith("rounding.")}
+    if (bits := options.pop(MASTER_BITS, None)) is not None and dtype in MASTERED:
+        keys, options = [*keys, LOW], options | {MASTER_BITS: bits, MASTER_DTYPE: dtype}
+    return _reading(rule, conditions, keys, options, watched, PARTS.index(dtype))
 
 
 def _condition(group: Group, key: str) -> tuple[str, int, Any]:
@@ -108,13 +111,13 @@ def _condition(group: Group, key: str) -> tuple[str, int, Any]:
 
 
 def _reading(
-    rule: Rule, conditions: Any, keys: list[str], options: Group, watched: _Watched
+    rule: Rule, conditions: Any, keys: list[str], options: Group, watched: _Watched, part: int
 ) -> Reading | None:
     columns = {key: at for at, key in enumerate(keys, 2)}
     lists = [0, 1, None, *(columns.pop(key, None) for key in (LOW, *rule.tensors))]
     keywords: list[Any] = [(key, _COLUMN, at, None) for key, at in columns.items()]
     for key in [key for key in options if key not in columns]:
-        if key == ENTRIES:
+        if key == _rounding.ENTRIES:
             keywords.append((key, _ENTRIES, None, None))
         elif id(options[key]) in watched.places:
             keywords.append((key, _OPTION, *watched.places[id(options[key])]))
@@ -123,8 +126,9 @@ def _reading(
     if any(isinstance(value, (tuple, list)) for _, _, value, _ in keywords):
         return None
     graph, update = None, cast(Any, rule.update)
-    if rule.is_built_in and ENTRIES not in options:
+    if rule.is_built_in and _rounding.COUNT not in options:
         scalars = {key: value if source == _CONSTANT else 0 for key, source, value, _ in keywords}
         traced = update._graph(tuple(lists), scalars)
         graph = None if traced.is_staged else traced.handle
-    return Reading(conditions, keys, lists, keywords, graph)
+    low_size = LOW_DTYPES[int(options[MASTER_BITS])].itemsize if LOW in keys else 0
+    return Reading(conditions, keys, lists, keywords, graph, part, low_size, COUNT in keys)

@@ -78,14 +78,17 @@ def lamb(
     update = exp_avg * (root / (1 - beta1**step)) / (exp_avg_sq.sqrt() + eps * root)
     update = decayed(param, cautiously(update, grad, cautious), lr, weight_decay)
     size, reach = param.norm(), update.norm()
-    trusted = (size > 0) & (reach > 0)
+    trusted = (size > 0) & (
+        reach > 2**-60
+    )  # what is left of gradients that stopped is no direction
     param -= lr * torch.where(trusted, size / torch.where(trusted, reach, 1.0), 1.0) * update
 
 
 class LAMB(BuiltIn):
     """AdamW's update, scaled to each tensor's own norm (You et al., 2020). It takes two passes.
 
-    `param -= lr * norm(param) / norm(update) * update`, with a ratio of 1 if either norm is 0.
+    `param -= lr * norm(param) / norm(update) * update`, with a ratio of 1 if either norm is 0,
+    or the update's has faded to under 2 ** -60.
     """
 
     rule = lamb

@@ -1,34 +1,106 @@
-"""Stochastic rounding, as a rewrite of a step's graph."""
+"""Stochastic rounding: where it applies, and the rewrite of a step's graph.
+
+The random bits follow from a seed, the parameter's place and a count of steps. By default that is
+the parameter's own `step`, so a checkpoint needs no key that PyTorch's lack.
+"""
 
 import functools
 import itertools
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from .._core.graph import Graph, Node
 from .._core.rewrite import Rewrite
 from .._core.table import OPS
 from .._tracing.symbol import Symbol
+from ._options import Group
 
-GOLDEN = 0x9E3779B97F4A7C15  # spreads small integers over all the bits of a key
+if TYPE_CHECKING:
+    from ._base import FusedOptimizer
+
+KEY, COUNT, ENTRIES = "rounding.key", "rounding.count", "rounding.entry"  # scalars of the graph
+
+_GOLDEN = 0x9E3779B97F4A7C15  # spreads small integers over all the bits of a key
 _NARROW = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+
+
+def applies(optimizer: "FusedOptimizer", group: Group, dtype: torch.dtype) -> bool:
+    """To the group's parameters of this dtype. By default, wherever a store drops bits."""
+    if (rounding := optimizer._keyword(group, "rounding")) is not None:
+        return rounding == "stochastic"
+    state_dtype = optimizer._keyword(group, "state_dtype")
+    if isinstance(state_dtype, torch.dtype) and state_dtype.itemsize < 4:
+        return True
+    return dtype.itemsize < 4 and optimizer._keyword(group, "master_bits") != 32
+
+
+def seed_for(optimizer: "FusedOptimizer", group: Group) -> int:
+    if "rounding_seed" in group:
+        return group["rounding_seed"]
+    own = group.get("seed") if "seed" not in optimizer._rule.keywords else None
+    return ((optimizer.seed or 0) if own is None else own) * _GOLDEN % 2**62
+
+
+def is_counted_by(optimizer: "FusedOptimizer", group: Group) -> bool:
+    """Whether the group keeps the seed and the count: if either was asked for, or has no other
+    way into a checkpoint."""
+    return (
+        "rounding_step" in group
+        or optimizer._keyword(group, "rounding") == "stochastic"
+        or seed_for(optimizer, group) != 0
+        or "step" not in optimizer.state_keys(group)
+        or not all(["step" in rule.keywords for rule in optimizer._rules.values()])
+    )
+
+
+def counts_steps(optimizer: "FusedOptimizer", group: Group) -> bool:
+    draws = any(applies(optimizer, group, x) for x in {p.dtype for p in group["params"]})
+    return draws and is_counted_by(optimizer, group)
+
+
+def options_for(optimizer: "FusedOptimizer", group: Group) -> Group:
+    """The graph's scalars, but for `ENTRIES`: each entry's place among all the parameters."""
+    count = {COUNT: group.get("rounding_step", 0)} if is_counted_by(optimizer, group) else {}
+    return {KEY: seed_for(optimizer, group)} | count
+
+
+def advance(optimizer: "FusedOptimizer", is_trial: bool, skip: Any = None) -> None:
+    """In the groups, the seed and the count travel through any optimiser's state dict."""
+    # A trial makes the template that a checkpoint is loaded into, and PyTorch's have no such keys.
+    if is_trial:
+        ours = (kind for kind in type(optimizer).__mro__ if kind.__module__ == __package__)
+        if hasattr(torch.optim, next(ours).__name__):
+            return
+    for group in optimizer.param_groups:
+        if "rounding_step" in group or counts_steps(optimizer, group):
+            group["rounding_seed"] = seed_for(optimizer, group)
+            count = group.get("rounding_step", 0)
+            count += (not is_trial) if skip is None or is_trial else ~skip  # in place, if a tensor
+            group["rounding_step"] = count
 
 
 def _key(new: Rewrite, n: int) -> int:
     """For the n-th rounding. No other rounding, entry or step has the same."""
-    key, count, entry = (new.graph.names.index(f"rounding.{x}") for x in ("key", "count", "entry"))
-    key = new.add("add", new.add("add", key, count, new.number(2**36)), entry, new.number(64))
-    return new.add("add", key, new.number((n % 64 + n // 64 * GOLDEN) % 2**62), new.number(1))
+    place = new.graph.names.index
+    count = (
+        place(COUNT) if COUNT in new.graph.names else new.add("to", place("step"), literal="int64")
+    )
+    key = new.add("add", place(KEY), count, new.number(2**36))
+    key = new.add("add", key, place(ENTRIES), new.number(64))
+    return new.add("add", key, new.number((n % 64 + n // 64 * _GOLDEN) % 2**62), new.number(1))
 
 
 def noise_for(new: Rewrite, x: Symbol) -> Symbol | None:
     """For one more rounding in a graph that `stochastic` has been through."""
-    if "rounding.key" not in new.graph.names:
+    if KEY not in new.graph.names:
         return None
     return Symbol(new, new.add("noise", _key(new, -1), x.node))
 
 
 def stochastic(graph: Graph) -> Graph:
     """Makes every rounding stochastic, if the graph has the arguments for that."""
-    if "rounding.key" not in graph.names:
+    if KEY not in graph.names:
         return graph
     new, roundings = Rewrite(graph), itertools.count()
 

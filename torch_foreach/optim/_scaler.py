@@ -42,15 +42,23 @@ def is_spoken(optimizer: "FusedOptimizer", asker: FrameType) -> bool:
 
 
 def scale_for_the_pass(optimizer: "FusedOptimizer") -> Tensor | None:
-    """None if the gradients are unscaled: by the user, or here, as the pass would get copies."""
+    """None if the gradients are unscaled: by the user, or here, for a tensor subclass. In float16
+    that would lose small ones."""
     scale = getattr(optimizer, "grad_scale", None)
     if scale is None:
         return None
     scale, grads = scale.reshape(()), stored_gradients(optimizer.param_groups)
-    if all(type(x) in cuda.PLAIN_TYPES and x.layout == torch.strided for x in grads):
+    if all(type(x) in cuda.PLAIN_TYPES or x.dtype == torch.float16 for x in grads):
         return scale
     unscale(optimizer, scale)
     return None
+
+
+def unscale_sparse(optimizer: "FusedOptimizer", scale: Tensor) -> None:
+    """After a step, whose pass has had copies of them."""
+    grads = [x for x in stored_gradients(optimizer.param_groups) if x.layout != torch.strided]
+    if grads:
+        FUNCTIONS["mul_"](grads, inverse_of(scale))
 
 
 def unscale(optimizer: "FusedOptimizer", scale: Tensor) -> None:

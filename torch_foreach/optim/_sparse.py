@@ -12,11 +12,16 @@ Indices = tuple[Tensor, ...]  # for each sparse dimension
 
 
 class Rows(NamedTuple):
-    """Copies of some rows of a tensor, which are to go back."""
+    """Room for copies of some rows of a tensor, which are fetched, stepped and put back."""
 
     whole: Tensor
     indices: Indices
     copies: Tensor
+
+    def fetch(self) -> None:
+        whole, indices, copies = self
+        if len(indices) > 1 or not native.move_rows(whole, indices[0], copies, False):
+            copies.copy_(whole[indices])
 
     def put_back(self) -> None:
         whole, indices, copies = self
@@ -36,14 +41,19 @@ def check(grad: Tensor, label: str) -> None:
 
 
 def merged(grad: Tensor) -> tuple[Indices, Tensor]:
-    """Each index once, and its gradient. Duplicates are summed in float32 or wider."""
+    """Each index once, and a copy of its gradient. Duplicates are summed in float32 or wider."""
     grad = grad.float() if grad.itemsize < 4 else grad
     if grad.sparse_dim() == 1 and not grad.requires_grad:
         found = native.merge_rows(raw_indices(grad)[0], raw_values(grad).contiguous())
         if found is not None:
             return found[:1], found[1]
     grad = grad.coalesce()
-    return grad.indices().unbind(), grad.values()
+    return grad.indices().unbind(), grad.values().clone()
+
+
+def made_dense(grad: Tensor) -> Tensor:
+    """As `merged` sums it."""
+    return (grad.float() if grad.itemsize < 4 else grad).to_dense()
 
 
 def has_rows(state: Tensor, grad: Tensor) -> bool:
@@ -54,8 +64,4 @@ def has_rows(state: Tensor, grad: Tensor) -> bool:
 
 
 def rows_of(whole: Tensor, indices: Indices) -> Rows:
-    if len(indices) == 1:
-        copies = whole.new_empty((indices[0].shape[0], *whole.shape[1:]))
-        if native.move_rows(whole, indices[0], copies, False):
-            return Rows(whole, indices, copies)
-    return Rows(whole, indices, whole[indices])
+    return Rows(whole, indices, whole.new_empty((len(indices[0]), *whole.shape[len(indices) :])))

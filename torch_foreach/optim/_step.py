@@ -11,9 +11,16 @@ from torch.compiler import is_dynamo_compiling
 from .._backends import cuda
 from .._backends.staged import run_together
 from .._core.native import native
-from .._core.private_torch import never_compiled, set_grad_enabled, version_of
+from .._core.private_torch import (
+    in_autocast,
+    never_compiled,
+    set_grad_enabled,
+    version_of,
+    without_autocast,
+)
 from .._ops.api import FUNCTIONS
-from . import _capture, _scaler
+from .._tracing.fuse import kernel
+from . import _capture, _rounding, _scaler, _storage
 from ._collect import (
     WHOLE,
     Job,
@@ -22,14 +29,14 @@ from ._collect import (
     jobs_of,
     part_of,
     renumbered,
-    seed_for,
     stored_gradients,
 )
-from ._ema import Work
-from ._gate import SCALE, SKIP
+from ._ema import Work, moved_towards
+from ._formats import formatted
+from ._gate import SCALE, SKIP, gated
 from ._options import Group
 from ._ranks import norm_over
-from ._sparse import merged
+from ._sparse import Rows, merged
 
 if TYPE_CHECKING:
     from ._base import FusedOptimizer
@@ -53,8 +60,11 @@ def scaled_step(optimizer: "FusedOptimizer") -> None:
 
 
 def _undoably(optimizer: "FusedOptimizer", update: Callable[[Any, Pending], bool]) -> None:
+    if not is_dynamo_compiling() and in_autocast():
+        with without_autocast():
+            return _undoably(optimizer, update)
     was_enabled = torch.is_grad_enabled()
-    pending = Pending([], [])
+    pending = Pending([], {})
     stepped, is_first = False, not is_dynamo_compiling() and not optimizer._readings
     try:
         set_grad_enabled(bool(optimizer.defaults.get("differentiable")))
@@ -80,10 +90,11 @@ def _update(
     jobs = jobs_of(optimizer, groups, pending)
     if not compiling and cuda.is_capturing():
         _capture.check(optimizer, jobs, pending)
-    draws = optimizer.rounding == "stochastic"
-    for _, (_, options) in jobs:
-        draws = draws or "rounding.key" in options
-    is_trial = (ema is not None or draws) and not compiling and is_a_trial(groups)
+    counts = _counts_rounding(jobs)
+    minds = ema is not None or counts or optimizer.shared_state
+    is_trial = bool(minds) and not compiling and is_a_trial(groups)
+    if optimizer.shared_state:
+        optimizer._is_template[0] = is_trial
     if ema is not None and not is_trial:
         jobs, rest = _with_averages(jobs, ema._share(optimizer), ema._decay)
     norm = None
@@ -109,16 +120,22 @@ def _update(
     for _, (_, options) in jobs:
         options.update({key: x for key, x in ((SKIP, skip), (SCALE, scale)) if x is not None})
     _run(optimizer, jobs, norm, pending)
+    if scale is not None and not native.are_plain(stored_gradients(groups)):
+        _scaler.unscale_sparse(optimizer, scale)
     if norm is not None:
         optimizer._grad_norm[0] = _shown(norm, optimizer._grad_norm[0], overflowed)
     if ema is not None and not is_trial:
         set_grad_enabled(False)
-        rest.run(ema._decay, skip)
-    if draws:
-        _advance_rounding(optimizer, is_trial, skip)
+        _average(optimizer, rest, ema._decay, skip)
+    if counts:
+        _rounding.advance(optimizer, is_trial, skip)
     if can_gate and not is_gated and not compiling:
         _capture.settle(optimizer, everywhere=True)
     return True
+
+
+def _counts_rounding(jobs: list[Job]) -> bool:
+    return any([_rounding.COUNT in options for _, (_, options) in jobs])
 
 
 def _must_skip(optimizer: "FusedOptimizer", norm: Any, overflowed: Tensor | None) -> Tensor | None:
@@ -146,7 +163,7 @@ class Parts:
         is_trial: bool = False,
     ) -> None:
         self._optimizer, self._norm, self._is_trial = optimizer, norm, is_trial
-        self._averages, self._decay = averages, decay
+        self._averages, self._decay, self._counts = averages, decay, False
         self._params = [(p, at) for at, g in enumerate(optimizer.param_groups) for p in g["params"]]
         self._places: dict[int, list[int]] = {}  # a group may list a parameter twice
         for place, (param, _) in enumerate(self._params):
@@ -167,6 +184,7 @@ class Parts:
             if self._averages is not None:
                 jobs, self._averages = _with_averages(jobs, self._averages, self._decay)
             _run(optimizer, jobs, self._norm, pending)
+            self._counts |= _counts_rounding(jobs)
             return True
 
         _undoably(self._optimizer, update)
@@ -174,8 +192,36 @@ class Parts:
     def finish(self) -> None:
         if self._averages is not None:
             with torch.no_grad():
-                self._averages.run(self._decay)
-        _advance_rounding(self._optimizer, self._is_trial)
+                _average(self._optimizer, self._averages, self._decay)
+        if self._counts:
+            _rounding.advance(self._optimizer, self._is_trial)
+
+
+def _follow(param: Any, master_low: Any, average: Any, *, decay: Any, **_: Any) -> None:
+    average.copy_(moved_towards(average, param, decay))
+
+
+_FOLLOW = kernel(_follow, lambda graph, variant: gated(formatted(graph, variant)))
+
+
+def _average(
+    optimizer: "FusedOptimizer", work: Work, decay: float, skip: Tensor | None = None
+) -> None:
+    """Moves the averages that no pass of the step has, each towards any master weight."""
+    averages = dict(zip(map(id, work.values), work.averages, strict=True))
+    mastered: dict[Any, list[tuple[Tensor, Tensor, Tensor]]] = {}
+    for group in optimizer.param_groups if averages else ():
+        for param in group["params"] if optimizer._keyword(group, "master_bits") else ():
+            low = _storage.low_bits(optimizer, param, group) if id(param) in averages else None
+            if low is not None:
+                row = param, low, averages.pop(id(param))
+                mastered.setdefault((param.dtype, low.dtype), []).append(row)
+    for rows in mastered.values():
+        options = _storage.master_variant(*rows[0][:2]) | ({} if skip is None else {SKIP: skip})
+        _FOLLOW(*[[row[k] for row in rows] for k in range(3)], decay=decay, **options)
+    if mastered:
+        work = work.without({id(row[0]) for rows in mastered.values() for row in rows})
+    work.run(decay, skip)
 
 
 def _with_averages(jobs: list[Job], work: Work, decay: float) -> tuple[list[Job], Work]:
@@ -217,18 +263,26 @@ def _run(
     for key in optimizer.shared_state:
         copies[key] = [x for _, (_, options) in jobs for x in options.get(key, ())]
         FUNCTIONS["fill_"](copies[key], optimizer.param_groups[0][key])
-    if is_joint:
-        _run_together(jobs)
-    else:
-        for update, (lists, options) in jobs:
+    for turn in [jobs] if is_joint else [[job] for job in jobs]:
+        update, (lists, options) = turn[0]
+        touched = _rows_in(turn, pending) if pending.rows else ()
+        for rows in touched:
+            rows.fetch()
+        if is_joint:
+            _run_together(turn)
+        else:
             update(*lists, **options) if compiling else update._run(lists, options)
-    for rows in pending.rows:
-        rows.put_back()
+        for rows in touched:
+            rows.put_back()
     for key, own in copies.items():
         for group in optimizer.param_groups if own else ():
             # A CUDA graph reads the tensor that was there when it captured.
             stays = cuda.is_on_device(group[key])
             group[key] = group[key].copy_(own[0]) if stays else own[0].clone()
+
+
+def _rows_in(jobs: list[Job], pending: Pending) -> list[Rows]:
+    return [rows for _, (lists, _) in jobs for rows in pending.rows.get(id(lists[0][0]), ())]
 
 
 @never_compiled
@@ -256,10 +310,11 @@ def norm_of(
     """`like` has the groups whose device the ranks talk on."""
     is_scaled = scale is not None and len(grads) > 0
     norm = _scaler.unscaled_norm(grads, scale) if is_scaled else FUNCTIONS["total_norm"](grads)
-    if optimizer.grad_norm_group is None:
+    ranks = optimizer.grad_norm_group or optimizer._sharing_ranks
+    if ranks is None:
         return norm
     params = [p for group in (like or optimizer).param_groups for p in group["params"][:1]]
-    return norm_over(optimizer.grad_norm_group, norm, params[0].device if params else None)
+    return norm_over(ranks, norm, params[0].device if params else None)
 
 
 def is_a_trial(groups: list[Group]) -> bool:
@@ -270,19 +325,3 @@ def is_a_trial(groups: list[Group]) -> bool:
             return False
     grads = gradients(groups)
     return bool(grads) and not FUNCTIONS["total_norm"](grads)
-
-
-def _advance_rounding(optimizer: "FusedOptimizer", is_trial: bool, skip: Any = None) -> None:
-    """In the groups, the seed and the count travel through any optimiser's state dict."""
-    # A trial makes the template that a checkpoint is loaded into, and PyTorch's have no such keys.
-    if is_trial:
-        ours = (kind for kind in type(optimizer).__mro__ if kind.__module__ == __package__)
-        if hasattr(torch.optim, next(ours).__name__):
-            return
-    for group in optimizer.param_groups:
-        if optimizer._keyword(group, "rounding") == "stochastic":
-            if "rounding_seed" not in group:
-                group["rounding_seed"] = seed_for(optimizer, group)
-            count = group.get("rounding_step", 0)
-            count += (not is_trial) if skip is None or is_trial else ~skip  # in place, if a tensor
-            group["rounding_step"] = count

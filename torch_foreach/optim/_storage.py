@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._core.graph import Graph
 from .._core.native import native
+from .._core.private_torch import constant_when_compiled
 from .._eager.packing import BLOCK, BLOCK_BYTES
 from .._ops.api import FUNCTIONS
 from .._ops.routines.creation import empty_like
-from .._tracing.fuse import kernel
+from .._tracing.fuse import VARIANT_TYPES, kernel
 from ._formats import (
     COUNT,
     LOW,
@@ -23,7 +25,8 @@ from ._formats import (
     PACKED_KEYS,
     formatted,
 )
-from ._options import Group
+from ._options import Group, plain
+from ._roles import Roles
 from ._update import is_built_in
 
 if TYPE_CHECKING:
@@ -128,12 +131,12 @@ def _zero_blocks(param: Tensor) -> Tensor:
     return _reshaped(param, shape, make)
 
 
-def as_bytes(low: Tensor) -> Tensor:
+def _as_bytes(low: Tensor) -> Tensor:
     """A view of int16 master bits for a checkpoint, as neither Gloo nor NCCL can send int16."""
     return _reshaped(low, (*low.shape, 2), lambda x: x.unsqueeze(-1).view(torch.uint8))
 
 
-def from_bytes(pairs: Tensor) -> Tensor:
+def _from_bytes(pairs: Tensor) -> Tensor:
     def make(x: Tensor) -> Tensor:
         is_viewable = x.stride(-1) == 1 and not any(
             n % 2 for n in (x.storage_offset(), *x.stride()[:-1])
@@ -142,6 +145,18 @@ def from_bytes(pairs: Tensor) -> Tensor:
         return own.view(torch.int16).squeeze(-1)
 
     return _reshaped(pairs, tuple(pairs.shape[:-1]), make)
+
+
+def low_as_integers(low: Tensor, param: Tensor) -> Tensor:
+    """Master bits as a step takes them, from a state dict's form. Any float holds a byte."""
+    if low.shape == (*param.shape, 2) and (low.dtype == torch.uint8 or low.is_floating_point()):
+        return _from_bytes(low.to(torch.uint8))
+    return low.to(torch.int8) if low.is_floating_point() else low
+
+
+def with_low_as_bytes(state: Any) -> Any:
+    is_int16 = isinstance(state, dict) and getattr(state.get(LOW), "dtype", None) == torch.int16
+    return state | {LOW: _as_bytes(state[LOW])} if is_int16 else state
 
 
 def _copy(values: Any, state: Any, **_: Any) -> None:
@@ -181,8 +196,9 @@ def master_variant(param: Tensor, low: Tensor) -> dict[str, Any]:
 
 
 def low_bits(optimizer: "FusedOptimizer", param: Tensor, group: Group) -> Tensor | None:
-    state = optimizer.state.get(param, {})
-    return state.get(LOW) if master_dtype(optimizer, param, group) else None
+    low = optimizer.state.get(param, {}).get(LOW)
+    keeps = low is not None and master_dtype(optimizer, param, group)
+    return low_as_integers(low, param) if keeps else None
 
 
 def master_weight(param: Tensor, low: Tensor | None) -> Tensor:
@@ -206,12 +222,37 @@ def model_of(optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group)
     return optimizer.initial_state(key, one, group).expand(param.shape)
 
 
+def _variant(optimizer: "FusedOptimizer", group: Group) -> tuple[Any, ...]:
+    """What selects the graph of the group's rule, as constants."""
+    rule, keys = optimizer._rule, optimizer.state_keys(group)
+    lists = (0, 0, None, None, *[0 if key in keys else None for key in rule.tensors])
+    options = {key: plain(value) for key, value in optimizer.options(group).items()}
+    options |= {key: 0 for key in rule.keywords if key in keys or key == "first"}
+    pairs = [(key, x if isinstance(x, VARIANT_TYPES) else 0) for key, x in options.items()]
+    return rule.update, lists, tuple(pairs)
+
+
+def graph_of_rule(optimizer: "FusedOptimizer", group: Group) -> Graph:
+    """With no format, clipping or average around it."""
+    update, lists, options = _variant(optimizer, group)
+    return update._graph(lists, dict(options))
+
+
+@constant_when_compiled
+def _fragile_keys(update: Any, lists: Any, options: Any) -> tuple[str, ...]:
+    graph = update._graph(lists, dict(options))
+    return tuple(graph.names[a] for a in Roles(graph).fragile())
+
+
 def packs(
     optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group, model: Tensor
 ) -> bool:
     is_usual = model.is_floating_point() and model.shape == param.shape
-    return (
-        is_usual and key in packed_keys(optimizer, group) and suits_blocks(optimizer, param, group)
+    if not (is_usual and key in packed_keys(optimizer, group)):
+        return False
+    return suits_blocks(optimizer, param, group) and (
+        optimizer._rule.is_built_in  # which lists its own, and is tested
+        or key not in _fragile_keys(*_variant(optimizer, group | {"params": [param]}))
     )
 
 

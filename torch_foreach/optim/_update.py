@@ -4,7 +4,6 @@ import dis
 import inspect
 import itertools
 import re
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +12,10 @@ from .._core.graph import Graph
 from .._ops.clip import clip_factor
 from .._tracing.fuse import Fused, kernel
 from .._tracing.symbol import FuseError
-from . import _pytorch_kernels
+from . import _pytorch_kernels, _rounding
 from ._ema import moved_towards
 from ._formats import COUNT, LOW, PACKED_KEYS, formatted
 from ._gate import gated, unscaling
-from ._rounding import stochastic
 
 
 class Rule(NamedTuple):
@@ -48,19 +46,14 @@ def _rebound_names(function: Any) -> set[str]:
     return names
 
 
-def _check_saved(name: str, rule: Any, tensors: dict[str, Any], scalars: dict[str, Any]) -> None:
+def _check_saved(name: str, rule: Any, state: dict[str, Any]) -> None:
     """`m = beta * m` looks like an update of the state, and only moves a local name."""
     for key in _rebound_names(rule):
-        symbol = (tensors | scalars).get(key)
-        if symbol is None or symbol.written is not None:
-            continue
-        complaint = (
-            f"foreach.{name}: the rule rebinds `{key}` and never writes to it, which saves "
-            f"nothing; use `{key}.copy_(...)` or `{key} *= ...`, or else another name"
-        )
-        if key in scalars:
-            raise FuseError(complaint)
-        warnings.warn(complaint, stacklevel=1)
+        if state.get(key) is not None and state[key].written is None:
+            raise FuseError(
+                f"foreach.{name}: the rule rebinds `{key}` and never writes to it, which saves "
+                f"nothing; use `{key}.copy_(...)` or `{key} *= ...`, or else another name"
+            )
 
 
 def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
@@ -89,14 +82,18 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
         rule(param, grad, *state, **options | copies)
 
         tensors = dict(zip(positional[:1] + positional[2:], (param, *state), strict=True))
-        _check_saved(name, rule, tensors, copies)
+        _check_saved(name, rule, tensors | copies)
+        if _rounding.KEY in own and _rounding.COUNT not in own:
+            # In float32 it would stop at 2 ** 24, and every later step draw the same bits.
+            kept = copies["step"].to(counters["step"], copy=True)
+            copies["step"] = torch.where(kept < copies["step"], kept * (1 + 2**-23), copies["step"])
         for key, symbol in counters.items():
             symbol.overwrite(copies[key])
         if average is not None:
             average.overwrite(moved_towards(average, param, own["ema.decay"]))
 
     def finish(graph: Graph, variant: dict[str, Any]) -> Graph:
-        graph = unscaling(gated(formatted(stochastic(graph), variant)))
+        graph = unscaling(gated(formatted(_rounding.stochastic(graph), variant)))
         if is_built_in(rule):
             _pytorch_kernels.offer(rule, graph, variant)
         return graph

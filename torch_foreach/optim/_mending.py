@@ -1,0 +1,54 @@
+"""Compact state that reached an optimiser without its loader, or whose parameter has changed.
+
+Wrappers put a state dict's tensors straight into `state`, some after casting them to floats.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from . import _storage
+from ._formats import COUNT, LOW, MASTERED
+
+
+def mend(label: str, param: Tensor, state: dict[str, Any]) -> None:
+    """Gives the formats' state back its own dtypes, or raises if it no longer fits."""
+    if isinstance(state.get(LOW), Tensor):
+        state[LOW] = _storage.low_as_integers(state[LOW], param)
+        if param.dtype not in MASTERED and not is_dynamo_compiling():
+            fold(param, state.pop(LOW))
+    if not isinstance(state.get(COUNT), Tensor):
+        return
+    if state[COUNT].is_floating_point():
+        state[COUNT] = state[COUNT].long()
+        for key, x in state.items():
+            if isinstance(x, Tensor) and x.shape == _storage.blocks_shape(param.shape):
+                state[key] = x.to(torch.uint8)
+    check_blocks(label, param, state)
+    if not is_dynamo_compiling():
+        state[COUNT].packed_shape = tuple(param.shape)  # which csrc/python/collect.cpp reads
+
+
+def check_blocks(label: str, param: Tensor, state: Any) -> None:
+    """Tensors of many shapes have the same blocks, so their count remembers which it was."""
+    shape, wanted = tuple(param.shape), _storage.blocks_shape(param.shape)
+    before = shape if is_dynamo_compiling() else getattr(state.get(COUNT), "packed_shape", shape)
+    is_ambiguous = before != shape and _storage.blocks_shape(before) == wanted
+    for key, x in state.items():
+        if _storage.holds_blocks(x, param) and (x.shape != wanted or is_ambiguous):
+            raise RuntimeError(
+                f"{label} has shape {shape}, and its 8-bit {key!r} was made for "
+                f"{before if before != shape else 'another'}; to start afresh, clear all its state"
+            )
+
+
+@torch.no_grad()
+def fold(param: Tensor, low: Tensor) -> None:
+    """Adds master bits to a parameter that has been widened from 16 bits. One that neither dtype
+    holds exactly has been given more than its top half, and is left as it is."""
+    for dtype in MASTERED:
+        if torch.equal(high := param.to(dtype), param):
+            param.copy_(_storage.master_weight(high, low))
+            return

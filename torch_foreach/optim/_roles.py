@@ -1,0 +1,124 @@
+"""What a rule does with each piece of its state, read from its graph.
+
+8-bit state is exact to a few percent of each value. That suits an average of gradients, and a
+divisor. It does not suit state whose errors are magnified, or are never forgotten.
+"""
+
+import functools
+
+from .._core.graph import LITERALS, Graph, Node
+
+PARAM, GRAD = 0, 1  # the arguments that every step's graph starts with
+
+_COPIES = ("widen", "assign", "as", "like", "to", "dither")  # of their first input
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isfinite")
+_DIVISORS = {"div": 1, "addcdiv": 2, "reciprocal": 0, "rsqrt": 0}  # and which input that is
+_ROOTS = ("sqrt", "pow")
+_TERMS = {"add": 2, "sub": 1, "addcmul": 1, "addcdiv": 1}  # the first inputs count in full
+
+
+class Roles:
+    """Each method gives arguments of the graph, by their positions."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes, self._arguments = graph.nodes, graph.arguments
+        lists = [a for a in range(len(graph.arguments)) if graph.role(a) == "list"]
+        self._new = {a: self._origin(graph.writes.get(a, graph.arguments[a])) for a in lists}
+        # A value that is stored stands for its argument, whatever it was computed from.
+        self._stands_for = {graph.arguments[a]: a for a in lists}
+        self._stands_for = {node: a for a, node in self._new.items()} | self._stands_for
+        self._state = set(lists) - {PARAM, GRAD}
+
+    def _origin(self, index: int) -> int:
+        while self._nodes[index].head in _COPIES:
+            index = self._nodes[index].inputs[0]
+        return index
+
+    def _terms(self, roots: tuple[int, ...], past_tests: bool = False) -> set[int]:
+        """The nodes that these are computed from, element by element, back to stored values."""
+        found = set(roots)
+        for index in reversed(range(len(self._nodes))):
+            node = self._nodes[index]
+            is_end = index in self._stands_for or node.reduces or node.head == "size"
+            if index in found and not is_end and (past_tests or node.head not in _TESTS):
+                found.update(node.reads)
+        return found
+
+    def _sources(self, *roots: int, past_tests: bool = False) -> set[int]:
+        terms = self._terms(roots, past_tests)
+        return {a for index, a in self._stands_for.items() if index in terms}
+
+    def _feeding(self, argument: int, past_tests: bool = False) -> set[int]:
+        """What its new value is computed from."""
+        new = self._new[argument]
+        roots = (new,) if new in self._arguments else self._nodes[new].reads
+        return self._sources(*roots, past_tests=past_tests)
+
+    def _is_negative(self, index: int) -> bool:
+        return self._nodes[index].head in LITERALS and self._nodes[index].number < 0
+
+    def _divisor_in(self, node: Node) -> list[int]:
+        if node.head == "pow" and self._is_negative(node.inputs[1]):
+            return [node.inputs[0]]
+        return [node.inputs[_DIVISORS[node.head]]] if node.head in _DIVISORS else []
+
+    @functools.cached_property
+    def _divisors(self) -> list[int]:
+        return [index for node in self._nodes for index in self._divisor_in(node)]
+
+    def divisors(self) -> set[int]:
+        return self._sources(*self._divisors) & self._state
+
+    def fading(self) -> set[int]:
+        """Averages that the step is made of and is not divided by: zero is their safe side."""
+        own = self._feeding(PARAM) & self._state - self.divisors()
+        return {a for a in own if a in self._feeding(a)}
+
+    def fragile(self) -> set[int]:
+        """What cannot be made safe in 8 bits."""
+        unfed = {a for a in self._state if not self._feeding(a) - {a, PARAM}}
+        sums = set(filter(self._never_forgets, self._state - self.divisors()))
+        # A value that is rounded to zero would take another branch for one of these, for good.
+        tested = {b for a in unfed for b in self._feeding(a, past_tests=True)} & self._state
+        found = unfed | sums | tested | self._cancelling() | self._beside_the_weights()
+        return found | self._compounding()
+
+    def _compounding(self) -> set[int]:
+        """State whose own root scales what is added to it, as in Adadelta, with all that feeds it.
+        Any bias there grows exponentially."""
+        found: set[int] = set()
+        for a in self._state - self.divisors():
+            terms = self._terms(self._nodes[self._new[a]].reads)
+            if any(self._nodes[i].head in _ROOTS and a in self._sources(i) for i in terms):
+                found |= self._feeding(a) & self._state
+        return found
+
+    def _never_forgets(self, argument: int) -> bool:
+        """Whether the rule only adds to it."""
+        index = self._new[argument]
+        while (node := self._nodes[index]).head in _TERMS:
+            own = [k for k, i in enumerate(node.inputs) if argument in self._sources(i)]
+            if len(own) != 1 or own[0] >= _TERMS[node.head]:
+                return False
+            index = self._origin(node.inputs[own[0]])
+        return index == self._arguments[argument]
+
+    def _cancelling(self) -> set[int]:
+        """The terms of a difference that is a divisor or under a root, as a variance is."""
+        roots = [node.inputs[0] for node in self._nodes if node.head in _ROOTS]
+        found: set[int] = set()
+        for index in self._terms((*self._divisors, *roots)) - self._stands_for.keys():
+            node = self._nodes[index]
+            if node.head == "sub" or (node.head in _TERMS and self._is_negative(node.inputs[-1])):
+                terms = self._sources(index) & self._state
+                found |= terms if len(terms) > 1 else set()
+        return found
+
+    def _beside_the_weights(self) -> set[int]:
+        """Other weights, from which the parameter's small distance is taken."""
+        found: set[int] = set()
+        for index, node in enumerate(self._nodes):
+            if node.head == "lerp" or (node.head == "sub" and index != self._new[PARAM]):
+                pair = {self._stands_for.get(self._origin(i)) for i in node.inputs[:2]}
+                found |= self._state.intersection(pair) if PARAM in pair else set()
+        return found

@@ -1,0 +1,67 @@
+"""Refuses steps that would be another algorithm, where a wrapper gives each rank a share.
+
+FSDP1 and DeepSpeed give an optimiser flat runs of elements in place of the model's tensors.
+`ZeroRedundancyOptimizer` gives it some of those tensors, whole.
+"""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from .._core.private_torch import is_flattened_by_fsdp
+from . import _storage
+from ._options import Group
+
+if TYPE_CHECKING:
+    from ._base import FusedOptimizer
+
+_INSTEAD = "shard with FSDP2's fully_shard, which keeps each tensor's shape"
+
+
+def has_matrices(params: list[Tensor]) -> bool:
+    """A model that DeepSpeed has built in shares keeps its shapes in `ds_shape`."""
+    return any(len(getattr(param, "ds_shape", param.shape)) > 1 for param in params)
+
+
+def check(optimizer: "FusedOptimizer", groups: list[Group]) -> None:
+    label = f"foreach.{type(optimizer).__name__}:"
+    if optimizer._sharing_ranks is not None and optimizer._spans_the_list(groups):
+        raise RuntimeError(
+            f"{label} its step takes a total over the whole model, and ZeroRedundancyOptimizer "
+            f"gives each rank a part; {_INSTEAD}"
+        )
+    params = [param for group in groups for param in group["params"]]
+    flattened = list(filter(is_flattened_by_fsdp, params))
+    if any(_storage.has_format(optimizer, group) for group in groups) and flattened:
+        raise RuntimeError(f"{label} FSDP1 cannot save master bits or 8-bit state; {_INSTEAD}")
+    is_replaced = optimizer._was_given_matrices and not any(
+        isinstance(param, nn.Parameter) for param in params
+    )
+    shares = flattened or (params if is_replaced else [])
+    if not shares or any(share.dim() > 1 for share in shares):
+        return
+
+    clips = optimizer.max_grad_norm is not None or optimizer.skip_nonfinite
+    if clips and not (flattened and optimizer.grad_norm_group is not None):
+        raise RuntimeError(
+            f"{label} max_grad_norm and skip_nonfinite would see one flat share of the gradients; "
+            "clip with the wrapper that made the shares or, under FSDP1, set grad_norm_group"
+        )
+    ids = set(map(id, shares))
+    for group in groups:
+        share = next((param for param in group["params"] if id(param) in ids), None)
+        if share is not None and _depends_on_shapes(optimizer, share, group):
+            raise RuntimeError(
+                f"{label} its step depends on each tensor's shape, and it has been given flat "
+                f"shares of the model, as by DeepSpeed or FSDP1; {_INSTEAD}"
+            )
+
+
+def _depends_on_shapes(optimizer: "FusedOptimizer", share: Tensor, group: Group) -> bool:
+    name = optimizer.rule_for(share, group)
+    with optimizer._using(name):
+        graph = _storage.graph_of_rule(optimizer, group | {"params": [share]})
+    matrix = share.detach()[None]
+    matrix.grad_dtype = None
+    matrix.grad = None if share.grad is None else share.grad[None]
+    return graph.reduces or graph.is_staged or optimizer.rule_for(matrix, group) != name
