@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -188,8 +190,10 @@ def test_a_gradient_that_comes_after_the_step_is_an_error():
     weight = torch.nn.Parameter(torch.ones(4000))
 
     class Hidden(torch.nn.Module):
+        out_of_sight = staticmethod(lambda: weight)
+
         def forward(self, x):
-            return x * weight
+            return x * self.out_of_sight()
 
     x = checkpoint(Hidden(), torch.ones(4000, requires_grad=True), use_reentrant=True)
     refusal = pytest.raises(RuntimeError, match=r"use_reentrant=False\n.*have stepped")
@@ -211,6 +215,184 @@ def test_other_forms_of_a_scaled_loss_are_refused(form):
     with pytest.raises(RuntimeError, match="GradScaler"), optimizer.step_in_backward():
         passes[form]()
     assert param.tolist() == [1] * 8
+
+
+def opaque_hooks():
+    """What they pack tells nothing, and can be unpacked only once."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: (x.dtype, [x.tolist()]), lambda kept: torch.tensor(kept[1].pop(), dtype=kept[0])
+    )
+
+
+def within(context):
+    def run(function, x):
+        with context():
+            return function(x)
+
+    return run
+
+
+def compiled(function, x):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager")(x)
+
+
+SURROUNDINGS = {
+    "none": lambda function, x: function(x),
+    "save_on_cpu": within(torch.autograd.graph.save_on_cpu),
+    "copying hooks": within(
+        lambda: torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    ),
+    "opaque hooks": within(opaque_hooks),
+    "checkpoint": functools.partial(checkpoint, use_reentrant=False),
+    "reentrant checkpoint": functools.partial(checkpoint, use_reentrant=True),
+    "compiled": compiled,
+}
+
+
+@each("surroundings", SURROUNDINGS)
+@each("offloads", [False, True])
+def test_a_loss_that_was_scaled_in_any_surroundings_is_refused(surroundings, offloads):
+    params = [torch.ones(4000, requires_grad=True) for _ in range(2)]
+    kind = functools.partial(fe.optim.Offload, optimizer_class=fe.optim.SGD)
+    optimizer = (kind if offloads else fe.optim.SGD)(params, lr=0.25)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    loss = SURROUNDINGS[surroundings](lambda x: scaler.scale(x.sum()), params[0])
+    with pytest.raises(RuntimeError, match="GradScaler"), optimizer.step_in_backward():
+        (loss + params[1].sum()).backward()
+    assert [x.unique().item() for x in params] == [1, 1]
+    optimizer.zero_grad()
+    factor = torch.tensor(2.0)
+    loss = SURROUNDINGS[surroundings](lambda x: x.sum() * factor, params[0])
+    with optimizer.step_in_backward():  # any other factor is fine
+        (loss + params[1].sum()).backward()
+    assert [x.unique().item() for x in params] == [0.5, 0.75]
+
+
+def test_a_new_scaler_is_noticed_and_objects_are_not_searched_in_each_step(monkeypatch):
+    param, searches = torch.ones(2, requires_grad=True), []
+    optimizer, get_objects = fe.optim.SGD([param]), gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or get_objects())
+    for _ in range(5):
+        with optimizer.step_in_backward():
+            (param.sum() * torch.tensor(1024.0)).backward()
+    assert len(searches) <= 2
+    scaler = torch.amp.GradScaler("cpu", init_scale=10.0)
+    with pytest.raises(RuntimeError, match="GradScaler"), optimizer.step_in_backward():
+        scaler.scale(param.sum()).backward()
+
+
+class Stashing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.stash = {"weight": weight}
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.stash["weight"].T, None
+
+
+def module_that_reads(weight):
+    class Reader(torch.nn.Module):
+        def forward(self, x):
+            return (x @ weight.detach()).tanh()
+
+    return Reader()
+
+
+READS = {
+    "data": lambda x, w: x @ w.data,
+    "detach": lambda x, w: x @ w.detach(),
+    "a view": lambda x, w: x * w.data[3],
+    "an attribute of ctx": lambda x, w: Stashing.apply(x, w.data),
+    "an argument": lambda x, w: checkpoint(torch.matmul, x, w.data, use_reentrant=False),
+    "a module": lambda x, w: checkpoint(module_that_reads(w), x, use_reentrant=False),
+    "a reentrant module": lambda x, w: checkpoint(module_that_reads(w), x, use_reentrant=True),
+    **{
+        name: lambda x, w, run=run: run(lambda y: (y @ w.data).tanh(), x)
+        for name, run in SURROUNDINGS.items()
+    },
+}
+
+
+@each("read", READS)
+def test_a_weight_that_is_also_read_without_a_gradient_waits(read):
+    def run(kind):
+        torch.manual_seed(0)
+        x, weight = (torch.randn(64, 64, dtype=torch.float64).div(8).requires_grad_() for _ in "xw")
+        optimizer = kind([x, weight], lr=0.5)
+        return optimizer, (READS[read](x, weight) @ weight).square().sum(), [x, weight]
+
+    (ours, loss, found), (theirs, their_loss, expected) = run(fe.optim.SGD), run(torch.optim.SGD)
+    with ours.step_in_backward():
+        loss.backward()
+    their_loss.backward(), theirs.step()
+    torch.testing.assert_close(found, expected, rtol=1e-13, atol=1e-13)
+
+
+def test_parameters_on_one_memory_wait_for_each_other():
+    def run(kind):
+        torch.manual_seed(0)
+        whole = torch.randn(100, 64, dtype=torch.float64) / 8
+        params = [torch.nn.Parameter(x) for x in (whole[:5].clone(), whole[:64], whole[36:])]
+        optimizer = kind(params, lr=0.5, weight_decay=0.5)
+        return optimizer, functools.reduce(torch.mm, params).square().sum(), params
+
+    (ours, loss, found), (theirs, their_loss, expected) = run(fe.optim.SGD), run(torch.optim.SGD)
+    with ours.step_in_backward():
+        loss.backward()
+    their_loss.backward(), theirs.step()
+    torch.testing.assert_close(found, expected, rtol=1e-13, atol=1e-13)
+
+
+@each("form", ["one flat buffer", "closures", "save_on_cpu"])
+def test_looking_for_readers_holds_neither_gradients_nor_activations(form):
+    flat = torch.rand(20, 50, 50) / 50
+    weights, held, activations = [torch.nn.Parameter(x) for x in flat], [], []
+    for weight in weights:
+        weight.register_post_accumulate_grad_hook(
+            lambda _: held.append(
+                (
+                    sum(w.grad is not None for w in weights),
+                    sum(x() is not None for x in activations),
+                )
+            )
+        )
+    run = SURROUNDINGS[{"one flat buffer": "none", "closures": "checkpoint"}.get(form, form)]
+    x = torch.ones(1, 50, requires_grad=True)
+    for weight in weights:
+        x = run(lambda y, weight=weight: (y @ weight).tanh(), x)
+        activations.append(weakref.ref(x.untyped_storage()))
+    with fe.optim.SGD(weights).step_in_backward():
+        x.sum().backward()
+    assert max(count for count, _ in held) == 1 and held[-1][1] <= 2
+
+
+@each("offloads", [False, True])
+def test_a_bucket_waits_for_the_stream_of_each_gradient(monkeypatch, offloads):
+    """With the CPU's streams, which do nothing, standing in for a device's."""
+    waited, seen = {}, []
+    home, *sides = torch.cpu.current_stream(), torch.cpu.Stream(), torch.cpu.Stream()
+    monkeypatch.setattr(torch.cpu, "_current_stream", home)
+    monkeypatch.setattr(
+        torch.cpu.Stream, "wait_stream", lambda own, other: waited.setdefault(own, []).append(other)
+    )
+
+    class Watched(fe.optim.SGD):
+        def initial_state(self, key, param, group):
+            seen.append((torch.cpu.current_stream(), set(waited.get(home, ()))))
+            return super().initial_state(key, param, group)
+
+    params = [torch.ones(1000, requires_grad=True) for _ in sides]
+    for param, side in zip(params, sides, strict=True):  # as autograd makes its stream current
+        param.register_hook(lambda _, side=side: setattr(torch.cpu, "_current_stream", side))
+    kind = functools.partial(fe.optim.Offload, optimizer_class=Watched) if offloads else Watched
+    with kind(params, momentum=0.9).step_in_backward():
+        sum(x.sum() for x in params).backward()
+    assert seen and all(each == (home, set(sides)) for each in seen)
+    assert not offloads or [home] in waited.values()  # the copies follow that stream
 
 
 def test_a_subclasss_options_see_the_whole_group():

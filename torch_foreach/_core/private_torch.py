@@ -33,6 +33,13 @@ def memory_of(tensor: Tensor) -> int:
         return id(root_of(tensor))
 
 
+def is_dispatched_in_python(tensor: Tensor) -> bool:
+    """As a wrapper is, whose own memory and device may mean nothing."""
+    return type(tensor) is not Tensor and torch._C._dispatch_keys(tensor).has(
+        torch.DispatchKey.Python
+    )
+
+
 # How pytree takes each class of container apart, and the class under which it knows a value.
 PYTREE_NODES, pytree_kind = _pytree.SUPPORTED_NODES, _pytree._get_node_type
 
@@ -178,6 +185,9 @@ def unflattened(flat: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
     return list(torch._C._nn.unflatten_dense_tensors(flat, list(likes)))
 
 
+# Writes within it leave a tuple of tensors' counts of versions as they were.
+uncounted_writes = torch.autograd._unsafe_preserve_version_counter
+
 current_backward_pass = torch._C._current_graph_task_id  # a nested one has another
 
 
@@ -195,10 +205,32 @@ def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
-def factor_of(node: Any) -> Tensor | None:
-    """What a product's node saved as its second operand, unless that is packed away or freed."""
-    saved = getattr(node, "_raw_saved_other", None) if node.name() == "MulBackward0" else None
-    return None if saved is None or saved.unpack_hook is not None else saved.data
+# What a node has saved. Its `data` is a tensor, None, or what `unpack_hook` would make one from.
+SAVED_TENSOR = torch._C._autograd.SavedTensor
+CUSTOM_NODE = torch._C._FunctionBase  # the `ctx` of an `autograd.Function`
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_of_saved(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> list[Any]:
+    """Each `SAVED_TENSOR` of a node of a backward graph."""
+    found = [getattr(node, name) for name in _names_of_saved(type(node))]  # type: ignore[arg-type]
+    return [x for each in found for x in (each if isinstance(each, tuple) else (each,)) if x]
+
+
+def factor_of(node: Any) -> Any:
+    """The `SAVED_TENSOR` that a product's node has for a second operand with no gradient."""
+    is_product = node.name() == "MulBackward0" and node.next_functions[1][0] is None
+    return node._raw_saved_other if is_product else None
+
+
+def inputs_kept_by(frame: Any) -> list[Any]:
+    """Some versions of torch keep a checkpoint's inputs in a node that is outside the graph."""
+    saver = vars(frame).get("input_saver") if type(frame).__name__ == "_CheckpointFrame" else None
+    return saved_by(saver.grad_fn) if isinstance(saver, Tensor) and saver.grad_fn else []
 
 
 def mark_as_wrapped(step: F) -> F:

@@ -1,11 +1,8 @@
 """`step_in_backward()`: steps parameters, a bucket at a time, as their gradients become final."""
 
 import functools
-import gc
-import math
 import threading
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,14 +12,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
-from .._core.private_torch import current_backward_pass, factor_of, scale_of
+from .._core.private_torch import current_backward_pass, memory_of, uncounted_writes
+from ._node_reads import Read, reads_of
+from ._overlap import Overlaps, Span
 from ._ranks import is_distributed
+from ._scaled_loss import Scales
+from ._streams import CallersStreams
 
 # Enough to hide the fixed cost of a step, and little enough that the gradients are in the cache.
 BUCKET_BYTES = 4 << 20
-
-_SCALERS: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
 class Stepper(Protocol):
@@ -75,14 +75,51 @@ class _Interceptor(TorchFunctionMode):
         given = args[0] if isinstance(args[0], (tuple, list)) else args[:1]
         nodes = [x.grad_fn if isinstance(x, Tensor) else x.node for x in given]
         roots = [node for node in nodes if node is not None]
-        if _is_scaled(self.optimizer, roots, kwargs.get("gradient", kwargs.get("grad_tensors"))):
+        run, graph = functools.partial(func, *args, **kwargs), _Graph(roots)
+        with ExitStack() as hooks:
+            seeds = kwargs.get("gradient", kwargs.get("grad_tensors"))
+            for handle in _refuse_scaling(label, graph, seeds):
+                hooks.callback(handle.remove)
+            self.has_run = True
+            if not self.waits:  # through `step`, so that its hooks and schedulers see one
+                return self.optimizer.step(Backward(self.optimizer, graph, run))
+            graph.let_go()
+            return run()
+
+
+class _Graph:
+    def __init__(self, roots: list[Any]) -> None:
+        self.roots = roots
+
+    @functools.cached_property
+    def reads(self) -> dict[Any, list[Read]]:
+        return reads_of(list(_reachable(self.roots)))
+
+    def let_go(self) -> None:
+        """Of the saved tensors, which backward frees as it goes."""
+        vars(self).pop("reads", None)
+
+
+def _refuse_scaling(label: str, graph: _Graph, seeds: Any) -> Iterator[RemovableHandle]:
+    """Raises if a factor of the loss, or its own gradient, is the scale of a GradScaler. A factor
+    that is packed away is checked by a hook, for which all parameters then wait."""
+
+    def refuse(is_scaled: Any) -> None:
+        if is_scaled:
             raise RuntimeError(
                 f"{label} step_in_backward cannot go with a GradScaler, which must see all the "
                 "gradients before any parameter moves; call backward() and scaler.step()"
             )
-        self.has_run, run = True, functools.partial(func, *args, **kwargs)
-        # Through `step`, so that its hooks and the schedulers that wrap it see one.
-        return run() if self.waits else self.optimizer.step(Backward(self.optimizer, roots, run))
+
+    if not (scales := Scales()):
+        return
+    refuse(scales.equal_any(seeds if isinstance(seeds, (tuple, list)) else [seeds]))
+    for node, reads in graph.reads.items():
+        is_scaled = scales.multiply_at(node)
+        refuse(is_scaled or any(scales.are_among(tensors or ()) for tensors in reads))
+        if is_scaled is None:
+            reads.append(None)
+            yield node.register_hook(lambda new, old: refuse(scales.multiplied(new[0], old[0])))
 
 
 def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
@@ -96,48 +133,37 @@ def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
                 pending.append(parent)
 
 
-def _is_scaled(optimizer: Optimizer, roots: list[Any], seeds: Any) -> bool:
-    """Whether some factor of the loss, or its own gradient, is the scale of a GradScaler."""
-    seeds = seeds if isinstance(seeds, (tuple, list)) else [seeds]
-    factors = [x for x in (*map(factor_of, _reachable(roots)), *seeds) if isinstance(x, Tensor)]
-    values = {x.item() for x in factors if not x.dim() and not x.requires_grad} - {1}
-    # Nothing leads from a scale to its scaler, and a search is slow. So it is repeated only for a
-    # factor like those that scalers usually have.
-    is_likely = any(value >= 256 and math.frexp(value)[0] == 0.5 for value in values)
-    if is_likely or (values and optimizer not in _SCALERS):
-        found = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
-        _SCALERS[optimizer] = weakref.WeakSet(found)
-    scales = map(scale_of, _SCALERS[optimizer]) if values else ()
-    return any(scale is not None and scale.item() in values for scale in scales)
-
-
-def _used_by(function: Any) -> list[Tensor] | None:
-    """The parameters of a checkpointed function, if it is a module's."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    module = getattr(function, "__self__", function)
-    return list(module.parameters()) if isinstance(module, torch.nn.Module) else None
-
-
 class Backward:
     """A backward pass, which `step` is given as its closure.
 
-    A gradient is final once autograd has accumulated it, unless a reentrant checkpoint is still to
-    run: that is a backward pass of its own, which may read the parameter and add to its gradient.
+    A parameter steps once autograd has accumulated its gradient, and every node that may read it
+    has run. That covers a reentrant checkpoint, a backward pass of its own that may add to the
+    gradient. Parameters that overlap step together, as one span.
     """
 
-    def __init__(self, optimizer: Optimizer, roots: list[Any], backward: Callable[[], Any]) -> None:
-        self._label, self._roots, self._backward = _label(optimizer), roots, backward
+    def __init__(self, optimizer: Optimizer, graph: _Graph, backward: Callable[[], Any]) -> None:
+        self._label, self._graph, self._backward = _label(optimizer), graph, backward
         self._params = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-        self._awaited: Counter[int] = Counter()  # how many sources each gradient still has
+        self._overlaps = Overlaps(p for p in self._params.values() if _may_step(p))
+        self._awaited: Counter[Span] = Counter()  # how many nodes each still waits for
         self._outer: int | None = None
         self._bucket: list[Tensor] = []
         self._bytes = 0
         self._taken: set[int] = set()
         self._lock = threading.Lock()  # each device has a thread of its own
+        self._streams = CallersStreams(param.device for param in self._overlaps.spans)
+        # Views of one buffer may share a count of versions, so autograd would take one's step for a
+        # change to those that it has yet to read. Theirs are counted when the pass is over.
+        users = Counter(map(memory_of, self._overlaps.spans))
+        self._views = tuple(
+            x for x in self._overlaps.spans if users[memory_of(x)] > 1 and not x.is_inference()
+        )
 
     def __call__(self) -> Any:
-        raise RuntimeError(f"{self._label} this backward pass is for its own step method alone")
+        raise RuntimeError(
+            f"{self._label} this backward pass is for its own step method alone; call "
+            "step_in_backward on the optimiser itself, not on a wrapper that wraps closures"
+        )
 
     def run(self, stepper: Stepper) -> None:
         self._stepper = stepper
@@ -158,19 +184,24 @@ class Backward:
                     (f"{first}\n{note}", *rest) if isinstance(first, str) else (*error.args, note)
                 )
             raise
+        finally:
+            torch.autograd.graph.increment_version([x for x in self._views if id(x) in self._taken])
 
-    def _watch(self) -> Iterator[Any]:
-        for node in _reachable(self._roots):
-            if id(getattr(node, "variable", None)) in self._params:
-                self._awaited[id(node.variable)] += 1
-            elif hasattr(node, "run_function"):  # PyTorch's checkpoint, and others made like it
-                used = _used_by(node.run_function)
-                keys = self._params.keys() & map(
-                    id, self._params.values() if used is None else used
-                )
-                self._awaited.update(keys)
-                yield node.register_hook(functools.partial(self._checkpoint_done, keys))
-        for root in self._roots:
+    def _watch(self) -> Iterator[RemovableHandle]:
+        spans, touched = self._overlaps.spans, {id(None): set(self._overlaps.spans.values())}
+        for node, reads in self._graph.reads.items():
+            if id(getattr(node, "variable", None)) in self._params and node.variable in spans:
+                self._awaited[spans[node.variable]] += 1
+            for tensors in reads:
+                if tensors is not None and id(tensors) not in touched:
+                    touched[id(tensors)] = {
+                        x for y in tensors for x in self._overlaps.touched_by(y)
+                    }
+            if read := set().union(*[touched[id(tensors)] for tensors in reads]):
+                self._awaited.update(read)
+                yield node.register_hook(functools.partial(self._has_read, read))
+        self._graph.let_go()
+        for root in self._graph.roots:
             yield root.register_prehook(self._started)
         for param in self._params.values():
             if param.requires_grad:
@@ -185,27 +216,38 @@ class Backward:
                 f"{self._label} a parameter of shape {tuple(param.shape)} got more gradient, from "
                 "a nested backward pass, after it had stepped; checkpoint with use_reentrant=False"
             )
-        if current_backward_pass() == self._outer:
-            self._arrived(id(param))
-
-    def _checkpoint_done(self, keys: set[int], *_: Any) -> None:
-        for key in keys:
-            self._arrived(key)
-
-    def _arrived(self, key: int) -> None:
         with self._lock:
-            self._awaited[key] -= 1
-            if self._awaited[key] == 0 and self._params[key].grad is not None:
-                self._bucket.append(self._params[key])
-                self._bytes += self._params[key].nbytes
-                if self._bytes >= BUCKET_BYTES:
-                    self._flush()
+            self._streams.note(param.device)
+            if current_backward_pass() == self._outer:
+                self._arrived(self._overlaps.spans[param])
+
+    def _has_read(self, spans: set[Span], *_: Any) -> None:
+        with self._lock:
+            for device in {span.tensors[0].device for span in spans}:
+                self._streams.note(device)
+            while spans and current_backward_pass() == self._outer:
+                self._arrived(spans.pop())
+
+    def _arrived(self, span: Span) -> None:
+        self._awaited[span] -= 1
+        if self._awaited[span] == 0:
+            ready = [param for param in span.tensors if param.grad is not None]
+            self._bucket += ready
+            self._bytes += sum(param.nbytes for param in ready)
+            if self._bytes >= BUCKET_BYTES:
+                self._flush()
 
     def _flush(self) -> None:
         bucket = [param for param in self._bucket if param.grad is not None]
         self._bucket, self._bytes = [], 0
         if bucket:
-            self._stepper.take(bucket)
+            grads = [param.grad for param in bucket if param.grad is not None]
+            with self._streams.joined(grads), uncounted_writes(self._views):
+                self._stepper.take(bucket)
         for param in bucket:
             self._taken.add(id(param))
             param.grad = None
+
+
+def _may_step(param: Tensor) -> bool:
+    return param.requires_grad or param.grad is not None
