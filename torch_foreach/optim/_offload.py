@@ -1,31 +1,43 @@
 """`Offload`: an optimiser whose state and step are on the host, for a model that is anywhere."""
 
 import functools
-from collections import defaultdict, deque
+import inspect
+import sys
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from types import FrameType
 from typing import Any, Concatenate, ParamSpec, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from .._core.private_torch import never_compiled, version_of
-from . import _step
+from .._ops.api import FUNCTIONS
+from . import _scaler, _step
 from ._backward import Backward, stepping_in_backward
 from ._base import FusedOptimizer, Loss, Params
 from ._collect import refuse_sparse
-from ._ema import EMA, Work
+from ._ema import EMA
+from ._gate import inverse_of
+from ._host_state import hosted, unhosted
 from ._keywords import Capturable, explain_keywords
 from ._link import Link
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group
+from ._transfers import Transfers
+from ._twin_averages import TwinAverages
+from ._twins import Twins
 from ._update import is_built_in
 
 P = ParamSpec("P")
 
 _BUCKET_BYTES = 16 << 20
-_AHEAD = 2  # buckets that are on their way down while one is stepped
 _INNER_ATTRIBUTES = {*GROUP_KEYWORDS, *OPTIMIZER_KEYWORDS, "grad_norm"} - {"ema"}
+_SCALERS_ATTRIBUTES = ("grad_scale", "found_inf")  # which a GradScaler sets for one step
 
 
 class Offload(Optimizer):
@@ -60,11 +72,10 @@ class Offload(Optimizer):
     ) -> None:
         if kwargs.get("differentiable"):
             raise ValueError("foreach.Offload: a step on the host cannot be differentiable")
-        self.ema = kwargs.pop("ema", None)
         self._inner: Any = None
-        self._start()
         super().__init__(params, {})
-        groups = [self._twinned(group) for group in self.param_groups]
+        self._start(kwargs.pop("ema", None))
+        groups = [self._new_group(group) for group in self.param_groups]
         self._inner = optimizer_class(groups, *args, **kwargs)
         if isinstance(self._inner, torch.optim.LBFGS):
             raise TypeError(
@@ -73,90 +84,98 @@ class Offload(Optimizer):
         self.defaults = self._inner.defaults
         self._take_back()
 
-    def _start(self) -> None:
-        self._twins: dict[Tensor, Tensor] = {}
-        self._seen: dict[Tensor, Any] = {}  # each parameter, as it was when its twin equalled it
+    def _start(self, ema: Any) -> None:
+        # Lightning's and Fabric's wrappers derive from our class, so `self` may be one of them.
+        self._itself: Callable[[], Any] = weakref.ref(self)
+        self._twins = Twins()
         self._links: dict[torch.device, Link] = {}
-        self._is_training = False
+        # As a hook, it also serves those who call `Optimizer.load_state_dict` itself.
+        self._loader = super().register_load_state_dict_pre_hook(Offload._load)
+        self.ema = ema
 
     def __getattr__(self, name: str) -> Any:
         if name in _INNER_ATTRIBUTES:
             return getattr(self._inner, name)
         if name in ("train", "eval") and hasattr(self._inner, name):
             return functools.partial(self._switch_mode, name)
+        if name == "_step_supports_amp_scaling":
+            return not is_dynamo_compiling() and self._takes_scale(sys._getframe(1))
         raise AttributeError(f"'Offload' object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "ema" and value is not None:
-            if not isinstance(value, EMA):
-                raise TypeError(f"foreach.Offload: ema must be an EMA, not {type(value).__name__}")
-            value._attach(self)
         if name in _INNER_ATTRIBUTES:
             getattr(self._inner, name)  # which raises if the inner class has no such keyword
             setattr(self._inner, name, value)
+        elif name == "ema":
+            if value is not None and not isinstance(value, EMA):
+                raise TypeError(f"foreach.Offload: ema must be an EMA, not {type(value).__name__}")
+            if value is not None:
+                value._attach(self._itself())
+            vars(self._itself())[name] = value
         else:
             super().__setattr__(name, value)
 
+    def _takes_scale(self, asker: FrameType) -> bool:
+        """Whether a GradScaler may leave the unscaling to the step, as float16 needs."""
+        inner = self._inner
+        if not _scaler.reaches_step_unseen(self, asker):
+            return False
+        is_outdated = "grad_scaler" in inspect.signature(inner.step).parameters
+        return getattr(inner, "_step_supports_amp_scaling", False) and not is_outdated
+
     def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def _twin(self, param: Tensor) -> Tensor:
-        twin = self._twins.get(param)
-        if twin is None or (twin.dtype, twin.shape) != (param.dtype, param.shape):
-            if hasattr(param, "placements"):
-                raise TypeError(
-                    "foreach.Offload: for sharded parameters, give FSDP2 a CPUOffloadPolicy and "
-                    "use the optimiser itself"
-                )
-            pins = param.requires_grad and not param.is_cpu
-            with torch.inference_mode(False):
-                twin = self._twins[param] = torch.empty_like(param, device="cpu", pin_memory=pins)
-            twin.grad_dtype = None
-            self._seen.pop(param, None)
-        return twin
-
-    def _refresh(self, params: Iterable[Tensor]) -> None:
-        """Fetches those that something else has written, such as a checkpoint being loaded."""
-        for param in params:
-            twin = self._twin(param)
-            if self._seen.get(param) != _mark(param):
-                twin.copy_(param.detach())
-                self._seen[param] = _mark(param)
+        return list({param: None for group in self.param_groups for param in group["params"]})
 
     def _twinned(self, group: Group) -> Group:
-        self._refresh(param for param in group["params"] if param.requires_grad)
-        return group | {"params": [self._twin(param) for param in group["params"]]}
+        return group | {"params": [self._twins[param] for param in group["params"]]}
+
+    def _new_group(self, group: Group) -> Group:
+        self._twins.follow(self._params())
+        self._twins.fetch(param for param in group["params"] if param.requires_grad)
+        return self._twinned(group)
 
     @contextmanager
-    def _hosted(self) -> Iterator[Any]:
+    def _hosted(self, stepped: Iterable[Tensor] = ()) -> Iterator[Any]:
         """The inner optimiser has groups and state only within, so that ours are the only ones."""
-        inner = self._inner
+        inner, twins = self._inner, self._twins.follow(self._params(), stepped)
+        state = {twins.get(key, key): hosted(own) for key, own in self.state.items()}
         inner.param_groups = [self._twinned(group) for group in self.param_groups]
-        inner.state.update({self._twins.get(key, key): own for key, own in self.state.items()})
+        inner.state.update(state)
         try:
             yield inner
         finally:
             self._take_back()
 
     def _take_back(self) -> None:
-        inner, originals = self._inner, {twin: param for param, twin in self._twins.items()}
+        inner, originals = self._inner, {self._twins[param]: param for param in self._params()}
         for group, own in zip(self.param_groups, inner.param_groups, strict=False):
             for key in group.keys() - own.keys():
                 del group[key]
             group.update(own, params=group["params"])
         self.state.clear()
-        self.state.update({originals.get(key, key): own for key, own in inner.state.items()})
+        self.state.update({originals.get(x, x): hosted(own) for x, own in inner.state.items()})
         inner.param_groups, inner.state = [], defaultdict(dict)
+
+    @contextmanager
+    def _writing(self, params: Sequence[Tensor]) -> Iterator[Any]:
+        """For a method other than `step` that may move these weights."""
+        with self._hosted(params) as inner:
+            self._twins.refresh(params)
+            self._twins.mark_written(params)
+            versions = {param: version_of(self._twins[param]) for param in params}
+            yield inner
+        for link, own in self._by_link(params):
+            link.download([])()
+            # A write through `.data` leaves no count, so all go up; autograd is told of the rest.
+            targets = [x if versions[x] != version_of(self._twins[x]) else x.data for x in own]
+            link.upload(targets, [self._twins[param] for param in own])
+            link.finish()
 
     def _by_link(self, params: Sequence[Tensor]) -> Iterator[tuple[Link, list[Tensor]]]:
         for device in dict.fromkeys(param.device for param in params):
             if device not in self._links:
                 self._links[device] = Link(device)
             yield self._links[device], [param for param in params if param.device == device]
-
-    def _upload(self, link: Link, params: Sequence[Tensor]) -> None:
-        link.upload(params, [self._twins[param] for param in params])
-        self._seen.update({param: _mark(param) for param in params})
 
     def add_param_group(self, param_group: Group) -> None:
         if self._inner is None:
@@ -166,7 +185,7 @@ class Offload(Optimizer):
             super().add_param_group(param_group)
             try:
                 own = {key: param_group[key] for key in {*given, "param_names"} & {*param_group}}
-                inner.add_param_group(self._twinned(own))
+                inner.add_param_group(self._new_group(own))
             except BaseException:
                 self.param_groups.pop()
                 raise
@@ -180,39 +199,96 @@ class Offload(Optimizer):
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. Returns what `closure` returns."""
-        if not self._is_training:  # until now, weights are often set through `.data`
-            self._seen.clear()
-            self._is_training = True
         if isinstance(closure, Backward):
-            with self._hosted(), _Transfers(self, True) as transfers:
+            with self._hosted(self._trained()), self._in_parts() as transfers:
                 return closure.run(transfers)
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        params = list({param: None for param in self._params() if param.grad is not None})
-        with self._hosted() as inner, torch.no_grad():
-            norm, in_parts = None, self._takes_parts()
-            if in_parts:
-                for group in self.param_groups:
-                    for index, param in enumerate(group["params"]):
-                        if param.grad is not None and param.grad.layout != torch.strided:
-                            refuse_sparse(inner, index)
-                if _step.needs_norm(inner):  # on the device, before anything is sent
-                    norm = _step.norm_of(inner, _step.gradients(self.param_groups), self)
-                    inner._grad_norm[0], norm = norm, norm.cpu()
-                    if inner.skip_nonfinite and not norm.isfinite():
-                        return loss
-            with _Transfers(self, in_parts, norm, _step.is_a_trial(self.param_groups)) as transfers:
-                for bucket in _buckets(params) if in_parts else [params]:
-                    transfers.take(bucket)
-                transfers.finish()
+        try:
+            with self._hosted(self._trained()), torch.no_grad():
+                self._step_and_unscale()
+        except BaseException:
+            if vars(self).pop("found_inf", None) is not None:  # or a later step would take them
+                vars(self).pop("grad_scale", None)
+            raise
         return loss
 
-    def _takes_parts(self) -> bool:
-        """Not if the step, or a subclass's options, may depend on all the gradients."""
-        inner = self._inner
-        if not isinstance(inner, FusedOptimizer) or not is_built_in(type(inner).options):
-            return False
-        return inner._has_usual_step() and not inner._spans_the_list(self.param_groups)
+    def _trained(self) -> list[Tensor]:
+        return [x for x in self._params() if x.requires_grad or x.grad is not None]
+
+    def _step_and_unscale(self) -> None:
+        scale, found_inf = (vars(self).get(name) for name in _SCALERS_ATTRIBUTES)
+        scale = None if scale is None or found_inf is None else scale.reshape(()).cpu()
+        has_stepped = not found_inf and self._step(scale)
+        if scale is not None:  # a step unscales what it reads, which may be a copy
+            grads = [param.grad for param in self._params() if param.grad is not None]
+            grads = [grad for grad in grads if not (has_stepped and grad.is_cpu)]
+            FUNCTIONS["mul_"](grads, inverse_of(scale))
+
+    def _step(self, scale: Tensor | None) -> bool:
+        """False if it is skipped before any gradient is sent."""
+        inner, groups, norm = self._inner, self.param_groups, None
+        params = [param for param in self._params() if param.grad is not None]
+        is_usual = isinstance(inner, FusedOptimizer) and inner._has_usual_step()
+        sparse = [at for g in groups for at, x in enumerate(g["params"]) if _has_sparse_grad(x)]
+        if is_usual and sparse:
+            refuse_sparse(inner, sparse[0])
+            is_usual = scale is None  # only a whole step can unscale those
+        if is_usual and _step.needs_norm(inner):  # on the device, before anything is sent
+            norm = _step.norm_of(inner, _step.gradients(groups), self, scale)
+            inner._grad_norm[0], norm = norm, norm.cpu()
+            if inner.skip_nonfinite and not norm.isfinite():
+                return False
+        # A subclass's options, like a step of its own, may depend on all the gradients.
+        splits = is_usual and is_built_in(type(inner).options) and not inner._spans_the_list(groups)
+        is_trial = _step.is_a_trial(groups)
+        transfers = (
+            self._in_parts(norm, scale, is_trial) if is_usual else self._whole(scale, is_trial)
+        )
+        with transfers:
+            for bucket in _buckets(params) if splits else [self._trained()]:
+                transfers.take(bucket)
+            transfers.finish()
+        return True
+
+    def _averages(self, is_trial: bool) -> TwinAverages:
+        ema = None if is_trial else self.ema
+        if ema is None:
+            return TwinAverages(None, 0.0, self._twins)
+        work = ema._share(self)
+        return TwinAverages(work, ema._decay, self._twins)
+
+    def _in_parts(
+        self, norm: Tensor | None = None, scale: Tensor | None = None, is_trial: bool = False
+    ) -> Transfers:
+        averages = self._averages(is_trial)
+        work = averages.take_hosts_share()
+        parts = _step.Parts(self._inner, work, averages.decay, norm, is_trial, scale)
+
+        def finish(taken: set[Tensor]) -> None:
+            averages.finish(self._inner, taken)
+            parts.finish()
+
+        return Transfers(self._twins, self._by_link, parts.take, finish)
+
+    def _whole(self, scale: Tensor | None, is_trial: bool) -> Transfers:
+        inner, averages = self._inner, self._averages(is_trial)
+        scaling = {} if scale is None else {"grad_scale": scale, "found_inf": scale.new_zeros(())}
+
+        def step(_: list[Tensor]) -> None:
+            vars(inner).update(scaling)
+            try:
+                inner.step()
+            finally:
+                for name in scaling:
+                    vars(inner).pop(name, None)
+
+        def finish(taken: set[Tensor]) -> None:
+            skips = isinstance(inner, FusedOptimizer) and inner.skip_nonfinite
+            if not skips or inner.grad_norm is None or inner.grad_norm.isfinite():
+                averages.finish(inner, taken)
+
+        return Transfers(self._twins, self._by_link, step, finish)
 
     def step_in_backward(self) -> AbstractContextManager[None]:
         """As `FusedOptimizer`'s. The copies and the host's work then overlap with backward."""
@@ -225,27 +301,26 @@ class Offload(Optimizer):
         """The parameter with any master bits that it keeps, as a new float32 tensor on the host."""
         if not any(param is own for own in self._params()):
             raise ValueError("foreach.Offload: that is not one of its parameters")
+        if not isinstance(self._inner, FusedOptimizer) or not self.state.get(param):
+            return param.detach().to("cpu", torch.float32, copy=True)
         with self._hosted() as inner:
-            self._refresh([param])
-            if not isinstance(inner, FusedOptimizer):
-                return self._twins[param].to(torch.float32, copy=True)
+            self._twins.refresh([param])
             return inner.master_weight(self._twins[param])
+
+    def _with_state(self) -> list[Tensor]:
+        return [param for param in self._params() if self.state.get(param)]
 
     def _switch_mode(self, name: str, *args: Any, **kwargs: Any) -> None:
         """A schedule-free optimiser's `train` and `eval` move the weights."""
-        params = [param for param in self._params() if self.state.get(param)]
-        with self._hosted() as inner:
-            self._refresh(params)
+        with self._writing(self._with_state()) as inner:
             getattr(inner, name)(*args, **kwargs)
-        for link, own in self._by_link(params):
-            link.download([])()
-            self._upload(link, own)
-            link.finish()
 
     @never_compiled
     def state_dict(self, **options: Any) -> dict[str, Any]:
         def replace(*_: Any) -> dict[str, Any]:
             with self._hosted() as inner:
+                self._twins.refresh(self._with_state())  # from which missing state may be made
+                inner.state.update({key: unhosted(own) for key, own in inner.state.items()})
                 return inner.state_dict(**options)
 
         with self.register_state_dict_post_hook(replace, prepend=True):
@@ -253,30 +328,48 @@ class Offload(Optimizer):
 
     @never_compiled
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        def load(_: Any, given: dict[str, Any]) -> dict[str, Any]:
-            """PyTorch's loader leaves state that is keyed by parameters where it is."""
-            with self._hosted() as inner:
-                inner.load_state_dict(given)
-            pairs = zip(self.param_groups, given["param_groups"], strict=True)
-            groups = [group | {"params": saved["params"]} for group, saved in pairs]
-            return {"state": dict(self.state), "param_groups": groups}
+        super().load_state_dict(dict(state_dict))
 
-        with self.register_load_state_dict_pre_hook(load):
-            super().load_state_dict(dict(state_dict))
-        self._is_training = False
+    def register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        handle = super().register_load_state_dict_pre_hook(hook, prepend)
+        self._loader.remove()  # it stays last, to get what the others have made of the state dict
+        self._itself()._loader = super().register_load_state_dict_pre_hook(Offload._load)
+        return handle
+
+    def _load(self: Any, given: dict[str, Any]) -> dict[str, Any]:
+        """PyTorch's loader leaves state that is keyed by parameters where it is."""
+        with self._writing(_with_saved_state(self.param_groups, given)) as inner:
+            inner.load_state_dict(given)
+        pairs = zip(self.param_groups, given["param_groups"], strict=True)
+        groups = [group | {"params": saved["params"]} for group, saved in pairs]
+        return {"state": dict(self.state), "param_groups": groups}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_inner": self._inner, "ema": self.ema}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
         if "_inner" in state:
-            self.ema = state["ema"]
-            self._start()
+            super().__setstate__(state)
+            self._start(state["ema"])
+        else:
+            Optimizer.__setstate__(self._itself(), state)
+        self.state.update({key: hosted(own) for key, own in self.state.items()})
 
 
-def _mark(param: Tensor) -> Any:
-    return version_of(param), param.data_ptr()
+def _with_saved_state(groups: list[Group], state_dict: dict[str, Any]) -> list[Tensor]:
+    """A loader may read these weights, or fold master bits into them."""
+    with suppress(KeyError, TypeError):  # the inner optimiser says what is wrong with it
+        keys = set(map(str, state_dict["state"]))
+        indices = [index for group in state_dict["param_groups"] for index in group["params"]]
+        pairs = zip((x for group in groups for x in group["params"]), indices, strict=False)
+        return list({param: None for param, index in pairs if str(index) in keys})
+    return []
+
+
+def _has_sparse_grad(param: Tensor) -> bool:
+    return param.grad is not None and param.grad.layout != torch.strided
 
 
 def _buckets(params: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -289,63 +382,3 @@ def _buckets(params: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 explain_keywords(Offload, "Keywords for one of our classes", Capturable.__annotations__)
-
-
-class _Transfers(AbstractContextManager["_Transfers"]):
-    """One step. While the host steps a bucket, later ones come down and earlier ones go up."""
-
-    def __init__(
-        self, owner: Offload, in_parts: bool, norm: Tensor | None = None, is_trial: bool = False
-    ) -> None:
-        self._owner, self._parts = owner, None
-        self._coming: deque[list[tuple[Link, list[Tensor], Callable[[], list[Tensor]]]]] = deque()
-        ema = None if is_trial else owner.ema
-        self._averages: Work | None = None if ema is None else ema._share(owner)
-        decay = 0.0 if ema is None else ema.decay
-        if in_parts:
-            work = self._averages
-            if work is not None:  # an average that is on the host moves within the pass
-                stepped = [x.is_cpu and x.requires_grad and x in owner._twins for x in work.values]
-                pairs = zip(work.values, stepped, strict=True)
-                work = work._replace(values=[owner._twins[x] if own else x for x, own in pairs])
-            self._parts, self._averages = (
-                _step.Parts(owner._inner, work, decay, norm, is_trial),
-                None,
-            )
-
-    def take(self, params: Sequence[Tensor]) -> None:
-        self._owner._refresh(params)
-        shares: list[Any] = list(self._owner._by_link(params))
-        self._coming.append(
-            [(link, own, link.download([p.grad for p in own])) for link, own in shares]
-        )
-        # Nothing is gained by holding gradients that are on the host already.
-        while len(self._coming) > (0 if all(param.is_cpu for param in params) else _AHEAD):
-            self._step_next()
-
-    def _step_next(self) -> None:
-        bucket, twins = self._coming.popleft(), []
-        try:
-            for _, params, wait in bucket:
-                for param, grad in zip(params, wait(), strict=True):
-                    twins.append(self._owner._twins[param])
-                    twins[-1].grad = grad
-            self._owner._inner.step() if self._parts is None else self._parts.take(twins)
-        finally:
-            for twin in twins:
-                twin.grad = None
-        for link, params, _ in bucket:
-            self._owner._upload(link, params)
-
-    def finish(self) -> None:
-        while self._coming:
-            self._step_next()
-        self.__exit__()
-        if self._parts is not None:
-            self._parts.finish()
-        if self._averages is not None:
-            self._averages.run(self._owner.ema.decay)
-
-    def __exit__(self, *_: Any) -> None:
-        for link in self._owner._links.values():
-            link.finish()

@@ -26,7 +26,13 @@ _MISLED_ASKERS = ("__getattr__", "__getattribute__", "_optimizer_handles_unscali
 
 def is_spoken(optimizer: "FusedOptimizer", asker: FrameType) -> bool:
     """Not if any code but ours could then see scaled gradients, or a step that is to be skipped."""
-    kind, scaler = type(optimizer), asker.f_locals.get("self")
+    kind = type(optimizer)
+    methods = kind.options, kind.initial_state, kind.rule_for
+    return all(map(is_built_in, methods)) and reaches_step_unseen(optimizer, asker)
+
+
+def reaches_step_unseen(optimizer: torch.optim.Optimizer, asker: FrameType) -> bool:
+    scaler = asker.f_locals.get("self")
     # A subclass, such as FSDP's, may tell other ranks of an overflow in a method that is not run.
     is_plain_scaler = not isinstance(scaler, GradScaler) or all(
         getattr(type(scaler), name) is getattr(GradScaler, name) for name in SCALER_METHODS
@@ -34,7 +40,7 @@ def is_spoken(optimizer: "FusedOptimizer", asker: FrameType) -> bool:
     return (
         is_plain_scaler
         and asker.f_code.co_name not in _MISLED_ASKERS
-        and all(map(is_built_in, (kind.step, kind.options, kind.initial_state, kind.rule_for)))
+        and is_built_in(type(optimizer).step)
         and ("step" not in vars(optimizer) or is_wrapped_by_scheduler(optimizer.step))
         and not (is_step_observed(optimizer, by_profiler=False) or hasattr(optimizer, "grad_scale"))
         and not optimizer.defaults.get("differentiable")

@@ -144,6 +144,7 @@ class Parts:
         decay: float,
         norm: Tensor | None = None,
         is_trial: bool = False,
+        scale: Tensor | None = None,
     ) -> None:
         self._optimizer, self._norm, self._is_trial = optimizer, norm, is_trial
         self._averages, self._decay = averages, decay
@@ -151,6 +152,7 @@ class Parts:
         self._places: dict[int, list[int]] = {}  # a group may list a parameter twice
         for place, (param, _) in enumerate(self._params):
             self._places.setdefault(id(param), []).append(place)
+        self._scale = scale  # a GradScaler's, by which the passes unscale
 
     def take(self, params: Sequence[Tensor]) -> None:
         places = sorted(place for param in params for place in self._places[id(param)])
@@ -166,6 +168,8 @@ class Parts:
             jobs = renumbered(jobs_of(optimizer, groups, pending), places)
             if self._averages is not None:
                 jobs, self._averages = _with_averages(jobs, self._averages, self._decay)
+            for _, (_, options) in jobs if self._scale is not None else ():
+                options[SCALE] = self._scale
             _run(optimizer, jobs, self._norm, pending)
             return True
 
