@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import math
 import os
 import pickle
@@ -420,6 +421,34 @@ def test_pytorchs_loader_keeps_wide_state_and_runs_hooks_first():
     states = [optimizer.state_dict()["state"] for optimizer in optimizers]
     torch.testing.assert_close(*states, rtol=0, atol=0)
     assert seen == [0] and {type(x) for x in states[0].values()} == {dict}
+
+
+@each("place", [torch.nn.Parameter, Remote])
+@each("weights_first", [False, True])
+def test_master_bits_are_folded_into_float32_weights(place, weights_first):
+    narrow = both(matrices, master_bits=32)[1]
+    step_both([narrow, narrow])
+    masters = list(map(narrow.master_weight, params_of(narrow)))
+    params = [place(torch.rand(x.shape)) for x in masters]
+    optimizer = fe.optim.Offload(params, fe.optim.AdamW)
+    loads = [
+        lambda: optimizer.load_state_dict(saved(narrow.state_dict())),
+        lambda: [x.data.copy_(y) for x, y in zip(params, params_of(narrow), strict=True)],
+    ]
+    for load in reversed(loads) if weights_first else loads:
+        load()
+    optimizer.param_groups[0]["lr"] = 0.0
+    for x in params[1:]:
+        x.grad = torch.ones_like(x)
+    optimizer.step()
+    assert_same([x.data for x in params], masters)
+
+
+def test_it_can_be_saved_beside_its_state_dict():
+    ours, theirs = both(matrices, master_bits=32)
+    step_both((ours, theirs))
+    torch.save([ours.state_dict(), ours], file := io.BytesIO())
+    step_both((torch.load(io.BytesIO(file.getvalue()), weights_only=False)[1], theirs))
 
 
 def test_a_loader_that_writes_weights_reaches_the_model():

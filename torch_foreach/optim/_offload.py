@@ -18,11 +18,12 @@ from torch.utils.hooks import RemovableHandle
 
 from .._core.private_torch import never_compiled, version_of
 from .._ops.api import FUNCTIONS
-from . import _scaler, _step
+from . import _mending, _scaler, _step, _storage
 from ._backward import Backward, stepping_in_backward
 from ._base import FusedOptimizer, Loss, Params
 from ._collect import refuse_sparse
 from ._ema import EMA
+from ._formats import LOW
 from ._gate import inverse_of
 from ._host_state import hosted, unhosted
 from ._keywords import Capturable, explain_keywords
@@ -80,6 +81,11 @@ class Offload(Optimizer):
         if isinstance(self._inner, torch.optim.LBFGS):
             raise TypeError(
                 "foreach.Offload: LBFGS runs the model within its step, which it cannot here"
+            )
+        if self.ema is not None and getattr(self._inner, "_sharing_ranks", None) is not None:
+            raise ValueError(
+                "foreach.Offload: under ZeroRedundancyOptimizer, an ema would miss the other "
+                "ranks' steps; call ema.update() after each step"
             )
         self.defaults = self._inner.defaults
         self._take_back()
@@ -199,6 +205,7 @@ class Offload(Optimizer):
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. Returns what `closure` returns."""
+        self._fold_master_bits()
         if isinstance(closure, Backward):
             with self._hosted(self._trained()), self._in_parts() as transfers:
                 return closure.run(transfers)
@@ -212,6 +219,14 @@ class Offload(Optimizer):
                 vars(self).pop("grad_scale", None)
             raise
         return loss
+
+    def _fold_master_bits(self) -> None:
+        """As the inner step would, but that would write to twins that are yet to be fetched."""
+        widened = [x for x in self._with_state() if x.itemsize >= 4 and LOW in self.state[x]]
+        if widened and isinstance(self._inner, FusedOptimizer):
+            with self._writing(widened) as inner:
+                for twin in map(self._twins.__getitem__, widened):
+                    _mending.mend("foreach.Offload: a parameter", twin, inner.state[twin])
 
     def _trained(self) -> list[Tensor]:
         return [x for x in self._params() if x.requires_grad or x.grad is not None]
@@ -347,7 +362,8 @@ class Offload(Optimizer):
         return {"state": dict(self.state), "param_groups": groups}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_inner": self._inner, "ema": self.ema}
+        state = defaultdict(dict, {k: _storage.with_low_as_bytes(x) for k, x in self.state.items()})
+        return super().__getstate__() | {"state": state, "_inner": self._inner, "ema": self.ema}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_inner" in state:

@@ -169,6 +169,7 @@ class Parts:
         self._places: dict[int, list[int]] = {}  # a group may list a parameter twice
         for place, (param, _) in enumerate(self._params):
             self._places.setdefault(id(param), []).append(place)
+        optimizer._is_template[0] = is_trial
         self._scale = scale  # a GradScaler's, by which the passes unscale
 
     def take(self, params: Sequence[Tensor]) -> None:
