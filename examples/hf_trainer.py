@@ -39,8 +39,10 @@ def fit(model: nn.Module, settings: TrainingArguments, data: Data, decay: float)
 
 
 def fit_stock(model: nn.Module, settings: TrainingArguments, data: Data, decay: float) -> None:
-    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay))
-    average.update_parameters(model)
+    def warming_up(averages: Any, values: Any, count: Tensor) -> None:
+        get_ema_multi_avg_fn(min(decay, int(count) / (int(count) + 9)))(averages, values, count)
+
+    average = AveragedModel(model, multi_avg_fn=warming_up)
 
     class Average(transformers.TrainerCallback):
         def on_optimizer_step(self, *_: Any, **__: Any) -> None:

@@ -49,7 +49,10 @@ def fit(module: Module, data: DataLoader, decay: float) -> None:
 
 
 def fit_stock(module: Module, data: DataLoader, decay: float) -> None:
-    average = WeightAveraging(multi_avg_fn=get_ema_multi_avg_fn(decay))
+    def warming_up(averages: list[Tensor], values: list[Tensor], count: Tensor) -> None:
+        get_ema_multi_avg_fn(min(decay, int(count) / (int(count) + 9)))(averages, values, count)
+
+    average = WeightAveraging(multi_avg_fn=warming_up)
     lightning.Trainer(callbacks=[average], gradient_clip_val=1.0, **SETTINGS).fit(module, data)
 
 

@@ -1,6 +1,8 @@
 """What the tests of both callbacks share: a tiny model, and the averages that it should have."""
 
 import copy
+import itertools
+import math
 
 import pytest
 import torch
@@ -36,15 +38,25 @@ def snapshot(model):
     return copy.deepcopy(dict(model.state_dict()))
 
 
-def expected(kind, decay=DECAY):
+def unfreeze(model, step):
+    """Only for a while, and not in the first steps."""
+    model[3].bias.requires_grad_(step in (2, 3))
+    return model
+
+
+def expected(kind, decay=DECAY, warmup=True, before_step=None, skipped=None):
     """After each step of a plain loop, by its count: the weights to evaluate."""
-    model, found = network(), {}
-    optimizer = kind(trainable(model))
+    model, found, updates = network(), {}, 0
+    optimizer = kind(trainable(model) if before_step is None else model.parameters())
     average = snapshot(model)
     for step, x in enumerate(batches(), start=1):
+        if before_step is not None:
+            before_step(model, step)
         getattr(optimizer, "train", lambda: None)()
         optimizer.zero_grad()
         loss_of(model, x).backward()
+        if step == skipped:
+            continue
         optimizer.step()
         if decay is None:
             optimizer.eval()
@@ -52,9 +64,25 @@ def expected(kind, decay=DECAY):
             if decay is None or not value.is_floating_point():
                 average[name].copy_(value)
             else:
-                get_ema_multi_avg_fn(decay)([average[name]], [value], step)
-        found[step] = copy.deepcopy(average)
+                now = min(decay, updates / (updates + 9)) if warmup else decay
+                get_ema_multi_avg_fn(now)([average[name]], [value], step)
+        found[step], updates = copy.deepcopy(average), updates + 1
     return found
+
+
+def overflow_in(model, step):
+    """Makes the gradient of that backward pass infinite."""
+    passes = itertools.count(1)
+    model[3].weight.register_hook(lambda grad: grad * math.inf if next(passes) == step else grad)
+
+
+def adapted():
+    """The network as an adapter on a large frozen model, with buffers as quantised ones have."""
+    model, base = network(), nn.Sequential(nn.Linear(1, 20_000), nn.Linear(20_000, 1))
+    base.register_buffer("scales", torch.rand(20_000))
+    base.register_buffer("codes", torch.randint(100, (20_000,)))
+    base.register_buffer("narrow", torch.rand(20_000).to(torch.float8_e4m3fn))
+    return model.append(base.requires_grad_(False))
 
 
 def score(weights):

@@ -119,7 +119,6 @@ def test_a_trainer_ends_with_the_average_that_stock_parts_give(name, package, ex
     pytest.importorskip(package)
 
     def losses(contender):
-        # Lightning's average starts a step later, which 16 steps at this decay forget.
         run = example("comparison").Run(contender)
         return [loss for _, loss in example(name).train(run, steps=16, runs=1, decay=0.5)]
 

@@ -1,6 +1,7 @@
 """An EMA beside a model that changes."""
 
 import copy
+import io
 import math
 import pickle
 
@@ -309,3 +310,204 @@ def test_decay_is_a_plain_number_in_range():
     assert type(ema.state_dict()["decay"]) is float
     with pytest.raises(ValueError, match="decay must be"):
         ema.decay = 2
+
+
+def warmed_up(values, decay):
+    """The average of these numbers, in float64."""
+    average = math.nan
+    for n, value in enumerate(values):
+        now = min(decay, n / (n + 9))
+        average = value if n == 0 else now * average + (1 - now) * value
+    return torch.tensor(float(average))
+
+
+def descending(model, ema, how, **options):
+    """A function that lowers each weight by 1, and updates the EMA."""
+    params = list(with_grads(model).parameters())
+    if how == "by hand":
+        return lambda: (train(model, -1), ema.update())
+    if how.startswith("offloaded"):
+        kind = fe.optim.SGD if how == "offloaded" else torch.optim.SGD
+        return fe.optim.Offload(params, kind, lr=1.0, ema=ema, **options).step
+    optimizer = fe.optim.SGD(params, lr=1.0, ema=ema, **options)
+
+    def in_backward():
+        optimizer.zero_grad()
+        with optimizer.step_in_backward():
+            sum(params).backward()
+
+    return in_backward if how == "in backward" else optimizer.step
+
+
+ROUTES = ["by hand", "in the pass", "in backward", "offloaded", "offloaded, PyTorch's"]
+
+
+@each("how", ROUTES)
+def test_a_warm_up_forgets_the_start_and_ends_at_the_decay(how):
+    model = scalar_weights("a", "b")
+    ema = fe.EMA(model, 0.5, warmup=True)
+    step = descending(model, ema, how)
+    for count in range(1, 14):
+        step()
+        assert_close(averages(ema).values(), [warmed_up(range(-1, -count - 1, -1), 0.5)] * 2)
+    assert ema.decay == ema.state_dict()["decay"] == 0.5
+
+
+@each("how", ["skip_nonfinite", "GradScaler", "offloaded"])
+def test_a_skipped_step_does_not_advance_the_warm_up(how):
+    model, scaler = scalar_weights("a"), torch.amp.GradScaler("cpu", enabled=how == "GradScaler")
+    options = {"lr": 1.0, "ema": fe.EMA(model, warmup=True), "skip_nonfinite": how != "GradScaler"}
+    kind = (fe.optim.Offload, fe.optim.SGD) if how == "offloaded" else (fe.optim.SGD,)
+    optimizer = kind[0](model.parameters(), *kind[1:], **options)
+    for factor in (math.inf, 1, 1, math.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(model.a * factor).backward()
+        scaler.step(optimizer), scaler.update()
+    assert_close(averages(optimizer.ema).values(), [warmed_up([-1, -2, -3], 0.999)])
+
+
+@each("order", [(0, 1), (1, 0), (0, 0, 0, 1)])
+def test_optimisers_that_share_an_ema_each_warm_up_at_their_own_pace_and_resume(order):
+    def run(rounds, saved=None):
+        model = with_grads(scalar_weights("a", "b"))
+        ema = fe.EMA(model, warmup=True)
+        optimizers = [fe.optim.SGD([x], lr=1.0, ema=ema) for x in model.parameters()]
+        if saved:
+            model.load_state_dict(saved[0]), ema.load_state_dict(saved[1])
+        for at in order * rounds:
+            optimizers[at].step()
+        return model.state_dict(), ema.state_dict()
+
+    whole, steps = run(4), [4 * order.count(at) for at in (0, 1)]
+    expected = [warmed_up(range(-1, -count - 1, -1), 0.999) for count in steps]
+    assert_close(whole[1]["averages"].values(), expected)
+    torch.testing.assert_close(run(2, run(2)), whole, rtol=0, atol=0)
+
+
+@each("how", ["by hand", "in the pass"])
+def test_a_warm_up_compiles_once(how):
+    torch.compiler.reset()
+    model = scalar_weights("a", "b")
+    ema = fe.EMA(model, 0.5, warmup=True)
+    step = ema.update if how == "by hand" else descending(model, ema, how)
+    step = torch.compile(step, backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        for _ in range(12):
+            train(model, -1 if how == "by hand" else 0)
+            step()
+    assert_close(averages(ema).values(), [warmed_up(range(-1, -13, -1), 0.5)] * 2)
+
+
+def through_a_file(model, ema):
+    torch.save((model.state_dict(), ema.state_dict()), file := io.BytesIO())
+    weights, state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    model = scalar_weights("a")
+    ema = fe.EMA(model, warmup=True)
+    model.load_state_dict(weights), ema.load_state_dict(state)
+    return model, ema
+
+
+@each("resumed", [through_a_file, lambda *both: pickle.loads(pickle.dumps(both))])
+def test_a_warm_up_resumes(resumed):
+    model = scalar_weights("a")
+    ema = fe.EMA(model, 0.9, warmup=True)
+    for _ in range(5):
+        descending(model, ema, "by hand")()
+        model, ema = resumed(model, ema)
+    assert_close(averages(ema).values(), [warmed_up(range(-1, -6, -1), 0.9)])
+    assert ema.decay == 0.9
+
+
+def test_an_average_made_without_a_warm_up_does_not_start_one():
+    model = scalar_weights("a")
+    state, ema = fe.EMA(model, 0.9).state_dict(), fe.EMA(model, warmup=True)
+    assert list(state) == ["version", "decay", "averages"]
+    with pytest.raises(ValueError, match="updates must be"):
+        ema.load_state_dict(state | {"updates": {"a": -1}})
+    ema.load_state_dict(state)
+    descending(model, ema, "by hand")()
+    assert_close(averages(ema).values(), [torch.tensor(-0.1)])
+
+
+@each("compiled", [False, True])
+@each("warmup", [False, True])
+def test_a_frozen_parameter_joins_once_it_is_trained_as_if_it_had_been_covered(warmup, compiled):
+    torch.compiler.reset()
+    model = scalar_weights("a", "b")
+    model.b.requires_grad_(False)
+    ema = fe.EMA(model, 0.5, parameters="trainable", warmup=warmup)
+    step = fe.optim.SGD(model.parameters(), lr=1.0, ema=ema).step
+    step = torch.compile(step, backend="aot_eager") if compiled else step
+    for is_trained in (False, False, True, True, False):
+        model.zero_grad()
+        (model.a + model.b.requires_grad_(is_trained)).backward()
+        step()
+        assert ("b" in averages(ema)) == (model.b != 0)
+    expected = warmed_up([0, 0, -1, -2, -2], 0.5) if warmup else torch.tensor(-1.625)
+    assert_close([averages(ema)["b"]], [expected])
+
+
+def test_what_is_trainable_may_differ_from_when_the_state_was_saved():
+    first, second = scalar_weights("a", "b"), scalar_weights("a", "b")
+    first.a.requires_grad_(False), second.b.requires_grad_(False)
+    train(first, 1), train(second, 2)
+    ema = fe.EMA(second, parameters="trainable")
+    ema.load_state_dict(fe.EMA(first, parameters="trainable").state_dict())
+    assert averages(ema) == {"a": 2, "b": 1}
+
+
+@each("how", ROUTES[1:])
+def test_an_update_beside_an_optimisers_own_is_refused(how):
+    model = scalar_weights("a")
+    ema = fe.EMA(model, 0.5)
+    (step := descending(model, ema, how))()
+    with refused(RuntimeError, "would move it twice", averages(ema).values()):
+        ema.update()
+    step()
+    assert averages(ema)["a"] == -1.25
+
+
+def test_it_is_updated_by_hand_once_the_optimiser_has_let_go():
+    model = with_grads(scalar_weights("a"))
+    optimizer = fe.optim.SGD(model.parameters(), lr=1.0, ema=(ema := fe.EMA(model, 0.5)))
+    optimizer.step()
+    optimizer.ema = None
+    ema.update()
+    assert averages(ema)["a"] == -0.75
+
+
+@each("wrap", [lambda model: model, wrapped])
+def test_a_state_dict_taken_in_the_block_keeps_the_averages(wrap):
+    model = network()
+    start, layers = copy.deepcopy(model.state_dict()), list(model)
+    ema = fe.EMA(outer := wrap(model))
+    train(model)
+    with ema.applied():
+        whole, part = outer.state_dict(), layers[1].state_dict()
+        assert outer.state_dict(keep_vars=True).popitem()[1] is layers[2].bias
+    assert_same(whole.values(), start.values())
+    assert_same(part.values(), [x for name, x in start.items() if name.startswith("1.")])
+    assert layers[2].state_dict()["bias"].data_ptr() == layers[2].bias.data_ptr()
+
+
+def test_such_a_state_dict_keeps_ties_is_up_to_date_and_copies_only_averages():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+    model[2].weight = model[0].weight
+    start = model[0].weight.detach().clone()
+    ema = fe.EMA(model, parameters=["0.weight"])
+    train(model)
+    with ema.applied():
+        first = model.state_dict()
+        model[0].weight.data += 5
+        second = model.state_dict()
+    assert_same([first["2.weight"], second["2.weight"]], [start, start + 5])
+    assert first["0.weight"].data_ptr() == first["2.weight"].data_ptr()
+    assert first["1.weight"].data_ptr() == model[1].weight.data_ptr()
+
+
+def test_a_model_copied_in_the_block_is_an_ordinary_one():
+    model = network()
+    with fe.EMA(model).applied(), fe.EMA(model).applied():
+        copied, pickled = copy.deepcopy(model), pickle.dumps(model)
+    assert pickled == pickle.dumps(model)
+    assert copied.state_dict()["table"].data_ptr() == copied.table.data_ptr()

@@ -52,3 +52,11 @@ def test_a_pickled_ema_resumes():
     model, ema = sample["pickled"]
     assert_follows(model, ema, sample)
     assert list(ema.state_dict()) == ["version", "decay", "averages"]
+
+
+def test_a_checkpoint_of_trainer_resumed_without_the_callback_drops_its_state(tmp_path):
+    from callbacks.test_transformers import trainer_for
+
+    trainer_for(tmp_path, ADAMW).train(trainers_checkpoint("ours", tmp_path / "old")[0])
+    groups = torch.load(tmp_path / "checkpoint-6" / "optimizer.pt")["param_groups"]
+    assert "foreach_averaging" not in groups[0]

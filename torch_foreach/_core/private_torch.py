@@ -33,6 +33,13 @@ def memory_of(tensor: Tensor) -> int:
         return id(root_of(tensor))
 
 
+def innermost(tensor: Any) -> Tensor:
+    """The plain tensor that has a wrapper's elements, such as a DTensor's shard."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
 # How pytree takes each class of container apart, and the class under which it knows a value.
 PYTREE_NODES, pytree_kind = _pytree.SUPPORTED_NODES, _pytree._get_node_type
 
@@ -123,6 +130,9 @@ WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_mo
 def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts that hold a module's own parameters, buffers and children."""
     return [module._parameters, module._buffers, module._modules]
+
+
+STATE_DICT_HOOKS = "_state_dict_hooks"  # a module's dict of those that run after its own entries
 
 
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:

@@ -1,7 +1,7 @@
 """What the callbacks share: a run's averaged weights, and the way between them and its own."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._ops.api import FUNCTIONS
 from ..optim import FusedOptimizer, Offload
-from ..optim._ema import EMA
+from ..optim._ema import EMA, Parameters
 from ..optim._model import Model, plain_name, unwrapped
 
 State = dict[str, Any]
@@ -23,7 +23,8 @@ class Averages:
     """An EMA, the iterates that schedule-free optimisers average, or both.
 
     A checkpoint's model has the averages, as that is what was evaluated and what will be used. So
-    the state has the training weights that they displaced, beside the EMA's own.
+    the state has the training weights that they displaced, beside the EMA's own. It leaves out
+    what is constant, such as a frozen model's buffers.
     """
 
     def __init__(
@@ -31,24 +32,30 @@ class Averages:
         decay: float | None = None,
         buffers: Literal["average", "copy", "live"] = "average",
         *,
-        parameters: Iterable[Tensor | str | tuple[str, Tensor]] | None = None,
+        parameters: Parameters | None = None,
+        warmup: bool | None = None,
     ) -> None:
         if decay is not None:
             EMA(nn.Module(), decay, buffers)  # to refuse a bad option now
         elif buffers != "average" or parameters is not None:
             raise ValueError(f"{LABEL} buffers and parameters are for an EMA, which needs a decay")
         self.ema: EMA | None = None
-        self._decay, self._buffers = decay, buffers
-        self._parameters = None if parameters is None else list(parameters)
+        self._decay, self._buffers, self._warmup = decay, buffers, warmup
+        parameters = "trainable" if parameters is None else parameters
+        self._parameters: Any = parameters if isinstance(parameters, str) else list(parameters)
         self._model: nn.Module | None = None
         self._carried: Any = None  # between runs: the state that the last one left, or one loaded
         self._run: ExitStack | None = None  # during a run: undoes what it has attached
         self._applied: ExitStack | None = None  # while the model has the averages
         self._schedule_free: list[Any] = []
         self._updates_itself = False
+        self._totals: dict[str, complex] = {}  # of untrained tensors, as the trainer gave them
+        self._scale = 0.0  # any GradScaler's, before the step
 
     def _start(self, model: nn.Module, optimizers: Sequence[Any], is_resumed: bool) -> ExitStack:
         """Returns a stack that is closed when the run ends."""
+        if any(hasattr(param, "placements") for param in model.parameters()):
+            raise NotImplementedError(f"{LABEL} it cannot save the state of a sharded model")
         self._model = model
         saved = self._carried if is_resumed else self._state_of_what_is_held()
         self._schedule_free = [x for x in optimizers if hasattr(x, "train") and hasattr(x, "eval")]
@@ -58,13 +65,16 @@ class Averages:
                 f"{LABEL} there is nothing to average; give it a decay, or use an optimiser that "
                 "has an `ema` or is schedule-free"
             )
-        if saved is not None:
-            self._load(saved)
+        if not is_resumed and (ema is None or (saved and saved["ema"] is None)):
+            saved = None  # a new run without that kind of average starts from the model as it is
+        targets = {} if saved is None else self._load_ema(saved)
+        covered = {} if ema is None else self._displaced(with_iterates=False)
+        self._totals = {name: _total(x) for name, x in covered.items() if not x.requires_grad}
+        with torch.no_grad():
+            FUNCTIONS["copy_"](targets, saved["weights"] if saved else {})
         if is_resumed and ema is not None and (saved is None or saved["ema"] is None):
             warnings.warn(f"{LABEL} the checkpoint has no EMA, so it starts afresh", stacklevel=2)
-            decay, ema.decay = ema.decay, 0  # an optimiser's own is older than the loaded weights
-            ema.update()
-            ema.decay = decay
+            ema._restart()  # an optimiser's own is older than the loaded weights
 
         self._carried, self._run = None, ExitStack()
         are_ours = all([isinstance(x, (FusedOptimizer, Offload)) for x in optimizers])
@@ -81,12 +91,28 @@ class Averages:
                 f"{LABEL} it keeps one EMA, and got several; give it a decay, or the optimisers "
                 "one `ema`, but not both"
             )
-        if self._decay is None:
-            return next(iter(own), None)
-        return EMA(model, self._decay, self._buffers, parameters=self._parameters)
+        if self._decay is not None:
+            warmup = self._warmup is None or self._warmup
+            return EMA(
+                model, self._decay, self._buffers, parameters=self._parameters, warmup=warmup
+            )
+        ema = next(iter(own), None)
+        if self._warmup not in (None, ema is not None and ema.warmup):
+            raise ValueError(
+                f"{LABEL} with no decay it makes no EMA; pass warmup={self._warmup} to the "
+                "optimiser's own"
+            )
+        return ema
 
-    def _after_step(self) -> None:
+    def _before_step(self, scaler: Any) -> None:
         if self.ema is not None and not self._updates_itself:
+            self.ema._current()  # the average of a weight just unfrozen starts from before the step
+            self._scale = 0.0 if scaler is None else scaler.get_scale()
+
+    def _after_step(self, scaler: Any) -> None:
+        if self.ema is None or self._updates_itself:
+            return
+        if scaler is None or scaler.get_scale() >= self._scale:  # it falls when a step is skipped
             self.ema.update()
 
     def _apply(self) -> None:
@@ -158,24 +184,34 @@ class Averages:
         try:
             ema = None if self.ema is None else self.ema.state_dict()
             tensors = self._displaced(with_iterates=self._applied is None)
+            for name in self._totals.keys() & tensors.keys():
+                if ema is not None and self._is_constant(name, tensors[name], ema["averages"]):
+                    del tensors[name], ema["averages"][name]
             weights = {name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}
         finally:
             if self._applied is not None and self.ema is not None:
                 self._applied.enter_context(self.ema.applied())
         return {"version": _FORMAT_VERSION, "ema": ema, "weights": weights}
 
+    def _is_constant(self, name: str, x: Tensor, averages: Mapping[str, Tensor]) -> bool:
+        """To equal its average is not enough: a copied buffer always does, and a checkpoint that
+        has only an adapter would not bring it back."""
+        if x.requires_grad or name not in averages or _total(x) != self._totals[name]:
+            return False
+        return torch.equal(x.to(averages[name].dtype), averages[name])
+
     def _state_of_what_is_held(self) -> State | None:
         """The carried state, unless the model has been given other weights since."""
-        if self._model is None or self._carried is None or self._carried["ema"] is None:
+        if self._model is None or self._carried is None:
             return None
-        tensors = self._tensors()
-        for name, average in self._carried["ema"]["averages"].items():
+        tensors, ema = self._tensors(), self._carried.get("ema")
+        for name, average in ema["averages"].items() if ema else ():
             if name not in tensors or not torch.equal(tensors[name], average.to(tensors[name])):
                 return None
         return self._carried
 
-    def _load(self, state: Mapping[str, Any]) -> None:
-        """Checks all of it first."""
+    def _load_ema(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks all of the state first. Returns the tensors that its training weights are for."""
         if state.get("version") != _FORMAT_VERSION:
             raise ValueError(
                 f"{LABEL} cannot load a state of version {state.get('version')}; "
@@ -191,9 +227,21 @@ class Averages:
                     f"{LABEL} the checkpoint has {name!r} of shape {tuple(weight.shape)}, "
                     "which the model lacks"
                 )
-        if state["ema"] is not None and self.ema is None:
-            warnings.warn(f"{LABEL} with no decay, the checkpoint's EMA is dropped", stacklevel=2)
-        elif state["ema"] is not None and self.ema is not None:
-            self.ema.load_state_dict(state["ema"] | {"decay": self.ema.decay})
-        with torch.no_grad():
-            FUNCTIONS["copy_"](targets, state["weights"])
+        if (ema := state["ema"]) is None:
+            return targets
+        if self.ema is None:
+            raise ValueError(
+                f"{LABEL} the checkpoint has an EMA, which this run would lose; give it that "
+                f"EMA's decay, {ema['decay']}"
+            )
+        self.ema._current()
+        have = set(map(plain_name, ema["averages"]))
+        constants = {n: x for n, x in self.ema._tensors.items() if plain_name(n) not in have}
+        averages = constants | ema["averages"]
+        self.ema.load_state_dict(ema | {"decay": self.ema.decay, "averages": averages})
+        return targets
+
+
+def _total(x: Tensor) -> complex:
+    """Shows that a tensor has changed, without keeping a copy of it."""
+    return x.detach().cpu().sum(dtype=torch.complex128 if x.is_complex() else torch.float64).item()

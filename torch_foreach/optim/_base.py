@@ -20,7 +20,7 @@ from .._core.private_torch import (
     never_compiled,
 )
 from .._ops.api import FUNCTIONS
-from . import _capture, _checkpoint, _scaler, _step, _storage
+from . import _capture, _checkpoint, _parcel, _scaler, _step, _storage
 from ._backward import Backward, stepping_in_backward
 from ._collect import has_totals
 from ._ema import EMA
@@ -400,7 +400,7 @@ class FusedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Checks the whole state dict before it changes anything."""
         with self.register_load_state_dict_pre_hook(_checkpoint.for_loading):  # type: ignore[arg-type]
-            super().load_state_dict(dict(state_dict))
+            super().load_state_dict(_parcel.unwrapped(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in _OWN_ATTRIBUTES}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import _storage
+from . import _parcel, _storage
 from ._formats import COUNT, LOW
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords, plain
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_floats: bool) -> None:
     """Makes it whole, and such that `torch.load` takes it with `weights_only=True`."""
-    state = state_dict["state"]
+    state = _parcel.drop(state_dict)["state"]
     for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
         saved.update({key: plain(value) for key, value in saved.items()})
         if "rounding_step" in saved:

@@ -18,9 +18,12 @@ from .._ops.api import FUNCTIONS
 from .._tracing.fuse import kernel
 from ._gate import SKIP, gated
 from ._model import Model, plain_name, unwrapped
+from ._warmup import WARM, Counts, decay_after
 
 _FORMAT_VERSION = 1
 _CLOCK = itertools.count()
+
+Parameters = Iterable[Tensor | str | tuple[str, Tensor]] | Literal["trainable"]
 
 
 def moved_towards(average: Any, value: Any, decay: Any) -> Any:
@@ -113,6 +116,16 @@ def _started(x: Tensor) -> Tensor:
         return x.detach().to(_wide_type(x), copy=True)
 
 
+def _is_trained(x: Tensor) -> bool:
+    return x.requires_grad or x.grad is not None
+
+
+def _checked_counts(counts: Any) -> dict[str, int]:
+    if not isinstance(counts, Mapping) or any(type(n) is not int or n < 0 for n in counts.values()):
+        raise ValueError("foreach.EMA: updates must be a dict of counts")
+    return {plain_name(str(name)): n for name, n in counts.items()} | dict(counts)
+
+
 def _checked_decay(decay: Any) -> Any:
     decay = decay.item() if type(decay).__module__ == "numpy" else decay
     if not isinstance(decay, (int, float, Tensor)) or not 0 <= decay <= 1:
@@ -124,12 +137,14 @@ class EMA:
     """An exponential moving average of a model: `average += (1 - decay) * (value - average)`.
 
     It starts from the model as it is, averages in float32 or wider, and counts tied weights once.
-    Call `update()` after each step, or pass it to an optimiser as `ema=`, which then does so within
-    its own pass.
+    Either call `update()` after each step, or pass it to an optimiser as `ema=`, which then does so
+    within its own pass.
 
     - `buffers="average"` averages float buffers and copies the others. `"copy"` keeps the latest
       value of each, and `"live"` leaves them alone, also in `applied()`.
     - `parameters` chooses the parameters to cover, as tensors or by name. By default it is all.
+      `"trainable"` leaves a frozen one out, until it is unfrozen.
+    - `warmup=True` has it forget its start: after `n` updates, the decay is at most `n / (n + 9)`.
 
     >>> model = torch.nn.Linear(2, 2)
     >>> ema = fe.EMA(model, decay=0.999)
@@ -144,7 +159,8 @@ class EMA:
         decay: float = 0.999,
         buffers: Literal["average", "copy", "live"] = "average",
         *,
-        parameters: Iterable[Tensor | str | tuple[str, Tensor]] | None = None,
+        parameters: Parameters | None = None,
+        warmup: bool = False,
     ) -> None:
         if buffers not in ("average", "copy", "live"):
             raise ValueError(
@@ -154,7 +170,12 @@ class EMA:
             raise TypeError(f"foreach.EMA: model must be a Module, not {type(model).__name__}")
         self.decay, self._buffers = decay, buffers
         self._model, self._covers_all = Model(unwrapped(model)), parameters is None
-        self._tensors = {} if parameters is None else self._chosen(parameters)
+        self._covers_trained = isinstance(parameters, str) and parameters == "trainable"
+        self._tensors = {}
+        if parameters is not None and not self._covers_trained:
+            self._tensors = self._chosen(parameters)
+        self._frozen: dict[str, Tensor] = {}  # which join once they are trained
+        self._counts = Counts({}) if warmup else None
         self._averages = {name: _started(x) for name, x in self._tensors.items()}
         self._work: Work | None = None
         self._users: list[_User] = []
@@ -162,12 +183,18 @@ class EMA:
 
     @property
     def decay(self) -> float:
-        """It may be set between steps, as for a warm-up."""
-        return self._decay
+        """The decay once any warm-up is over. It may be set between steps."""
+        return self._full_decay
 
     @decay.setter
     def decay(self, decay: float) -> None:
-        self._decay = _checked_decay(decay)
+        # `_decay` is that of the update under way, which a warm-up lowers.
+        self._decay = self._full_decay = _checked_decay(decay)
+
+    @property
+    def warmup(self) -> bool:
+        """Whether it was made with a warm-up."""
+        return self._counts is not None
 
     def _chosen(self, parameters: Iterable[Any]) -> dict[str, Tensor]:
         named = {n: x for n, (x, kind) in self._model.tensors().items() if kind == "parameter"}
@@ -191,6 +218,7 @@ class EMA:
     def _current(self) -> Work:
         """The whole update, for the model as it now is."""
         is_stale = self._work is None or self._model.has_changed() or not self._work.fits()
+        is_stale = is_stale or any([_is_trained(x) for x in self._frozen.values()])
         if is_stale and (misfits := self._follow()):
             raise RuntimeError(
                 f"foreach.EMA: {misfits[0]}. Make a new EMA or, if it is a buffer, use "
@@ -211,17 +239,22 @@ class EMA:
         }
         blended: dict[str, Tensor] = {}
         copied: dict[str, Tensor] = {}
-        misfits = []
+        misfits, self._frozen = [], {}
         for name, (x, kind) in found.items():
             average = by_id.get(id(x), by_name.get(name))
+            is_new = kind == "parameter" and average is None
+            if is_new and self._covers_trained and not _is_trained(x):
+                self._frozen[name] = x
+                continue
             is_covered = {
-                "parameter": self._covers_all or average is not None,
+                "parameter": self._covers_all or self._covers_trained or not is_new,
                 "buffer": self._buffers != "live",
             }
             if id(x) not in present or not is_covered.get(kind) or x.layout != torch.strided:
                 continue
             present.remove(id(x))  # so that a tied one counts once
-            is_float = x.is_floating_point() or x.is_complex()
+            is_quantised = x.itemsize == 1 and not x.requires_grad  # float8 has no arithmetic
+            is_float = (x.is_floating_point() and not is_quantised) or x.is_complex()
             blends = is_float and (kind == "parameter" or self._buffers == "average")
             if average is None or average.is_meta or not (blends or _can_hold(average, x)):
                 average = _started(x)
@@ -238,12 +271,45 @@ class EMA:
         ours, theirs, count = [*self._averages.values()], [*self._tensors.values()], len(blended)
         work = Work(ours[:count], theirs[:count], ours[count:], theirs[count:])
         self._work = None if misfits else work
+        if self._counts is not None:
+            self._counts = self._counts.matched(self._averages)
         return misfits
+
+    def _counted(self, work: Work, is_whole: bool = True) -> Work:
+        """Sets `_decay` for this work. Advancing the count becomes one of its copies, and so
+        happens only if the step does."""
+        if self._counts is None or not (work.values or work.originals):
+            return work
+        count = self._counts.common if is_whole else None
+        count = self._count_of(work) if count is None else count
+        self._decay = decay_after(count, self._full_decay)
+        return Work(work.averages, work.values, [*work.copies, count], [*work.originals, count + 1])
+
+    @never_compiled
+    def _count_of(self, work: Work) -> Tensor:
+        assert self._counts is not None
+        ids = set(map(id, work.averages + work.copies))
+        return self._counts.shared_by(name for name, x in self._averages.items() if id(x) in ids)
 
     def update(self) -> None:
         """Moves the averages towards the model's present values."""
+        for user in self._users:
+            if user.has_stepped and getattr(user.optimizer(), "ema", None) is self:
+                raise RuntimeError(
+                    "foreach.EMA: an optimiser has it as `ema=` and moves it in each step, so "
+                    "update() would move it twice; leave the call out, or set optimizer.ema = None"
+                )
         with torch.no_grad():
-            self._current().run(self._decay)
+            work = self._counted(self._current())
+            work.run(self._decay)
+
+    def _restart(self) -> None:
+        """Makes it as new, for a model that has been given other weights."""
+        with torch.no_grad():
+            self._current()
+            FUNCTIONS["copy_"](self._averages, self._tensors)
+        if self._counts is not None:
+            self._counts = Counts({}).matched(self._averages)
 
     def _attach(self, optimizer: Any) -> None:
         users = vars(self).setdefault("_users", [])  # unpickling may reach an optimiser first
@@ -271,18 +337,18 @@ class EMA:
         return left
 
     def _share(self, optimizer: Any) -> Work:
-        """What falls to this optimiser, in the step that it is starting."""
+        """What falls to this optimiser, in the step that it is starting. Read `_decay` after."""
         work = self._current()
         if len(self._users) > 1:
-            work = work.without(self._left_to_others(optimizer, work))
-        elif self._users:
+            return self._counted(work.without(self._left_to_others(optimizer, work)), False)
+        if self._users:
             self._users[0].has_stepped = True
-        return work
+        return self._counted(work)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Puts the averages into the model. Its own values come back afterwards, whatever happened
-        to it meanwhile."""
+        to it meanwhile. A state dict that is taken meanwhile keeps the averages."""
         self._current()
         before = self._tensors, self._averages
         try:
@@ -294,10 +360,12 @@ class EMA:
     def state_dict(self) -> dict[str, Any]:
         """`averages` has the unwrapped model's names; a tied weight is under its first."""
         self._follow()
-        return {"version": _FORMAT_VERSION, "decay": self._decay, "averages": dict(self._averages)}
+        state = {"version": _FORMAT_VERSION, "decay": self.decay, "averages": dict(self._averages)}
+        return state if self._counts is None else state | {"updates": self._counts.numbers()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Checks all of it first. Averages of tensors that this EMA leaves alone are skipped."""
+        """Checks all of it first. Averages of tensors that this EMA leaves alone are skipped.
+        Those that were made without a warm-up go on without one."""
         version = state.get("version") if isinstance(state, Mapping) else None
         if not isinstance(version, int) or version != _FORMAT_VERSION:
             raise ValueError(
@@ -307,38 +375,54 @@ class EMA:
         decay, saved = _checked_decay(state.get("decay")), state.get("averages")
         if not isinstance(saved, Mapping):
             raise ValueError(f"foreach.EMA: averages must be a dict, not {type(saved).__name__}")
+        counts = _checked_counts(state.get("updates", {}))
         self._follow()
         known = {plain_name(name) for name in self._model.tensors()}
         for name in saved:
             if plain_name(str(name)) not in known:
                 raise KeyError(f"foreach.EMA: the state dict has {name!r}, which the model lacks")
         by_plain_name = {plain_name(name): x for name, x in saved.items()}
+        # A parameter may have been frozen, or unfrozen, since the state was saved.
+        joining = {n: x for n, x in self._frozen.items() if plain_name(n) in by_plain_name}
         targets, sources = {}, {}
-        for name, x in self._tensors.items():
-            if plain_name(name) not in by_plain_name:
+        for name, x in (self._tensors | joining).items():
+            if plain_name(name) in by_plain_name:
+                source = sources[name] = saved.get(name, by_plain_name[plain_name(name)])
+            elif self._covers_trained and isinstance(x, torch.nn.Parameter):
+                source = sources[name] = x
+            else:
                 raise KeyError(f"foreach.EMA: the state dict lacks {name!r}")
-            source = sources[name] = saved.get(name, by_plain_name[plain_name(name)])
             if not _is_like(source, x):
                 raise RuntimeError(
                     f"foreach.EMA: {name} is {_described(source)} in the state dict, and "
                     f"{_described(x)} in the model"
                 )
-            own = self._averages[name]
-            targets[name] = own if own.shape == x.shape else _started(x)
+            own = self._averages.get(name)
+            targets[name] = own if own is not None and own.shape == x.shape else _started(x)
         with torch.no_grad():
             FUNCTIONS["copy_"](targets, sources)
         self._averages.update(targets)
-        self._decay, self._work = decay, None
+        self._tensors.update(joining)
+        self.decay, self._work = decay, None
+        if self._counts is not None:
+            least = min(counts.values(), default=WARM)
+            own_counts = {n: counts.get(n, counts.get(plain_name(n), least)) for n in targets}
+            self._counts = Counts(own_counts).matched(self._averages)
 
     def __getstate__(self) -> dict[str, Any]:
         """In plain containers, so that a pickle names no private class."""
-        state = {key: value for key, value in vars(self).items() if key not in ("_users", "_work")}
-        return state | {"_model": self._model.arguments()}
+        remade = "_users", "_work", "_frozen", "_full_decay"
+        state = {key: value for key, value in vars(self).items() if key not in remade}
+        counts = None if self._counts is None else self._counts.numbers()
+        return state | {"_model": self._model.arguments(), "_counts": counts, "_decay": self.decay}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).setdefault("_users", [])
         state = _from_places(dict(state)) if "_places" in state else state
-        vars(self).update(state, _work=None, _model=Model(*state["_model"]))
+        state = {"_covers_trained": False, "_counts": None} | state
+        vars(self).update(state, _work=None, _frozen={}, _model=Model(*state["_model"]))
+        self._full_decay = self._decay
+        self._counts = None if state["_counts"] is None else Counts(state["_counts"])
 
 
 def _from_places(state: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from .._core.native import native
 from .._core.private_torch import WRAPPED_CHILDREN, is_persistent, tables_of
 from .._ops.api import FUNCTIONS
+from ._snapshots import copied_in_state_dicts
 
 Kind = Literal["parameter", "buffer", "cache"]  # a cache is a buffer that is not persistent
 
@@ -109,10 +110,10 @@ class Model:
 
         That is done in place where it can be, as compiled code and wrappers point to the memory.
         """
-        ids = set(map(id, tensors))
+        ids, tables = set(map(id, tensors)), self._walk()
         places = [
             (table.items, key, item)
-            for table in self._walk()
+            for table in tables
             for key, item in table.items.items()
             if id(item) in ids or isinstance(item, nn.Module)
         ]
@@ -128,7 +129,8 @@ class Model:
             for items, key, item in places:
                 if id(item) in stand_ins:
                     items[key] = stand_ins[id(item)]
-            yield
+            with copied_in_state_dicts([t.module for t in tables if t.module is not None], lent):
+                yield
         finally:
             present = {id(item) for table in self._walk() for item in table.items.values()}
             _restore(lent, memories, list(own))

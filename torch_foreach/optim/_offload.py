@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._core.private_torch import never_compiled, version_of
-from . import _step
+from . import _parcel, _step
 from ._backward import Backward, stepping_in_backward
 from ._base import FusedOptimizer, Loss, Params
 from ._collect import refuse_sparse
@@ -246,7 +246,7 @@ class Offload(Optimizer):
     def state_dict(self, **options: Any) -> dict[str, Any]:
         def replace(*_: Any) -> dict[str, Any]:
             with self._hosted() as inner:
-                return inner.state_dict(**options)
+                return _parcel.drop(inner.state_dict(**options))
 
         with self.register_state_dict_post_hook(replace, prepend=True):
             return super().state_dict()
@@ -262,7 +262,7 @@ class Offload(Optimizer):
             return {"state": dict(self.state), "param_groups": groups}
 
         with self.register_load_state_dict_pre_hook(load):
-            super().load_state_dict(dict(state_dict))
+            super().load_state_dict(_parcel.unwrapped(state_dict))
         self._is_training = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -301,7 +301,7 @@ class _Transfers(AbstractContextManager["_Transfers"]):
         self._coming: deque[list[tuple[Link, list[Tensor], Callable[[], list[Tensor]]]]] = deque()
         ema = None if is_trial else owner.ema
         self._averages: Work | None = None if ema is None else ema._share(owner)
-        decay = 0.0 if ema is None else ema.decay
+        decay = 0.0 if ema is None else ema._decay
         if in_parts:
             work = self._averages
             if work is not None:  # an average that is on the host moves within the pass
@@ -344,7 +344,7 @@ class _Transfers(AbstractContextManager["_Transfers"]):
         if self._parts is not None:
             self._parts.finish()
         if self._averages is not None:
-            self._averages.run(self._owner.ema.decay)
+            self._averages.run(self._owner.ema._decay)
 
     def __exit__(self, *_: Any) -> None:
         for link in self._owner._links.values():
