@@ -24,7 +24,7 @@ from .._core.private_torch import (
     ranks_sharing_the_optimizer,
 )
 from .._ops.api import FUNCTIONS
-from . import _capture, _checkpoint, _scaler, _shares, _step, _storage
+from . import _capture, _checkpoint, _parcel, _scaler, _shares, _step, _storage
 from ._backward import Backward, stepping_in_backward
 from ._collect import has_totals
 from ._ema import EMA
@@ -421,7 +421,7 @@ class FusedOptimizer(Optimizer):
     @never_compiled
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Checks the whole state dict before it changes anything."""
-        super(FusedOptimizer, self._itself()).load_state_dict(dict(state_dict))
+        super(FusedOptimizer, self._itself()).load_state_dict(_parcel.unwrapped(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*_KEYWORDS, "_grad_norm")}

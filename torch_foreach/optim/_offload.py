@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from .._core.private_torch import never_compiled, version_of
+from .._core.private_torch import hook_loading_last, never_compiled, version_of
 from .._ops.api import FUNCTIONS
-from . import _mending, _scaler, _step, _storage
+from . import _mending, _parcel, _scaler, _shares, _step, _storage
 from ._backward import Backward, stepping_in_backward
 from ._base import FusedOptimizer, Loss, Params
 from ._collect import refuse_sparse
@@ -95,8 +94,7 @@ class Offload(Optimizer):
         self._itself: Callable[[], Any] = weakref.ref(self)
         self._twins = Twins()
         self._links: dict[torch.device, Link] = {}
-        # As a hook, it also serves those who call `Optimizer.load_state_dict` itself.
-        self._loader = super().register_load_state_dict_pre_hook(Offload._load)
+        hook_loading_last(self, Offload._load)  # some wrappers call PyTorch's loader
         self.ema = ema
 
     def __getattr__(self, name: str) -> Any:
@@ -205,6 +203,8 @@ class Offload(Optimizer):
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. Returns what `closure` returns."""
+        if isinstance(self._inner, FusedOptimizer) and not self._inner._readings:
+            _shares.check(self._inner, self.param_groups)  # a twin has none of a wrapper's marks
         self._fold_master_bits()
         if isinstance(closure, Backward):
             with self._hosted(self._trained()), self._in_parts() as transfers:
@@ -336,22 +336,14 @@ class Offload(Optimizer):
             with self._hosted() as inner:
                 self._twins.refresh(self._with_state())  # from which missing state may be made
                 inner.state.update({key: unhosted(own) for key, own in inner.state.items()})
-                return inner.state_dict(**options)
+                return _parcel.drop(inner.state_dict(**options))
 
         with self.register_state_dict_post_hook(replace, prepend=True):
             return super().state_dict()
 
     @never_compiled
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(dict(state_dict))
-
-    def register_load_state_dict_pre_hook(
-        self, hook: Callable[..., Any], prepend: bool = False
-    ) -> RemovableHandle:
-        handle = super().register_load_state_dict_pre_hook(hook, prepend)
-        self._loader.remove()  # it stays last, to get what the others have made of the state dict
-        self._itself()._loader = super().register_load_state_dict_pre_hook(Offload._load)
-        return handle
+        super().load_state_dict(_parcel.unwrapped(state_dict))
 
     def _load(self: Any, given: dict[str, Any]) -> dict[str, Any]:
         """PyTorch's loader leaves state that is keyed by parameters where it is."""
