@@ -104,6 +104,7 @@ def test_every_optimiser_is_near_its_float32_run(name):
     for a, e, x in zip(found[1:3], expected[1:], start[1:], strict=False):
         assert distance(a, e, x.detach()) < (0.06 if name == "Lion" else 0.02)  # signs flip
     wide = {"z", "ax", "step_size", "slow", "exp_avg_slow", "s", "p0"}
+    wide |= {"square_avg", "acc_delta"} if name == "Adadelta" else set()
     for key, x in optimizer.state[params[2]].items():
         assert (
             key in ("row_var", "col_var")

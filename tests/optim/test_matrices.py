@@ -198,3 +198,44 @@ def test_a_subclasss_own_rule_sees_every_row():
     table.grad = lookups(table.shape, 2)
     Shrinking([table], lr=0.1).step()
     assert_close([table], [0.5 - 0.1 * table.grad.to_dense()])
+
+
+@each("shape", [(8, 64, 128), (2, 3, 40, 16)])
+def test_muon_takes_each_matrix_of_a_stack_alone(shape):
+    stack = torch.zeros(shape, dtype=torch.float64)
+    matrices = list(stack.clone().flatten(0, -3).unbind())
+    ours, alone = fe.optim.Muon([{"params": [stack], "layout": "stack"}]), fe.optim.Muon(matrices)
+    for _ in range(3):
+        sizes = torch.logspace(-3, 3, len(matrices)).view(*shape[:-2], 1, 1)
+        stack.grad = (torch.randn(shape) * sizes).double()
+        for matrix, grad in zip(matrices, stack.grad.flatten(0, -3), strict=True):
+            matrix.grad = grad
+        ours.step(), alone.step()
+    torch.testing.assert_close(stack, torch.stack(matrices).view(shape))
+
+
+def test_muon_refuses_a_tensor_whose_layout_is_unknown():
+    with pytest.raises(ValueError, match=r'\(8, 4, 3\) needs a layout.*"filters".*"stack"'):
+        fe.optim.Muon([torch.zeros(8, 4, 3)])
+    with pytest.raises(ValueError, match="layout must be"):
+        fe.optim.Muon([torch.zeros(8, 4, 3)], layout="experts")
+    filters, matrix = torch.zeros(8, 4, 3), torch.zeros(8, 12)
+    filters.grad = torch.randn_like(filters)
+    matrix.grad = filters.grad.flatten(1)
+    fe.optim.Muon([filters], layout="filters").step(), fe.optim.Muon([matrix]).step()
+    torch.testing.assert_close(filters.flatten(1), matrix)
+
+
+@each("eps", [0.1, 1e-7])  # the second is also Muon's own
+def test_a_group_without_muon_has_adamws_betas_and_eps(eps):
+    own = {"betas": (0.5, 0.6), "eps": eps, "lr": 0.1, "weight_decay": 0.1}
+    params = [torch.ones(4, 4, dtype=torch.float64) for _ in range(2)]
+    ours = fe.optim.Muon([{"params": params[:1], "use_muon": False} | own])
+    theirs = torch.optim.AdamW(params[1:], **own)
+    for step in range(6):
+        params[0].grad = params[1].grad = eps * torch.randn_like(params[0])
+        for optimizer in ours, theirs:
+            if step == 3:
+                optimizer.param_groups[0].update(betas=(0.7, 0.8), eps=3 * eps)
+            optimizer.step()
+    torch.testing.assert_close(*params)

@@ -77,6 +77,24 @@ def test_a_pickled_optimizer_resumes(name):
     recipes.train(model, optimizer, [6])
 
 
+WHOLE_RUNS = ["master 32", "8-bit", "8-bit Rprop", "float16", "3-D Muon", "Prodigy"]
+
+
+@each("label", WHOLE_RUNS)
+@each("source", ["pickled", "state"])
+def test_a_run_with_more_than_pytorchs_keys_resumes(label, source):
+    sample = load("whole_runs", weights_only=False)[label]
+    model, optimizer = sample["pickled"]
+    if source == "state":
+        own = {"3-D Muon": {"layout": "filters"}, "float16": {"state_dtype": torch.float16}}
+        options = sample["options"] | own.get(label, {}) | {"rounding": "nearest"}
+        optimizer = type(optimizer)(model.parameters(), **options)
+        optimizer.load_state_dict(sample["state"])
+    assert_identical(optimizer.state_dict(plain=True)["state"], sample["plain"])
+    recipes.train(model, optimizer, [4])
+    assert_near(recipes.weights(model), sample["then"])
+
+
 def test_a_pickled_optimizer_still_rounds_stochastically():
     param, optimizer = load("stochastic_pickle", weights_only=False)
     param.grad = torch.ones_like(param)

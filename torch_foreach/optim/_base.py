@@ -421,7 +421,8 @@ class FusedOptimizer(Optimizer):
     @never_compiled
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Checks the whole state dict before it changes anything."""
-        super(FusedOptimizer, self._itself()).load_state_dict(_parcel.unwrapped(state_dict))
+        itself: Any = self._itself()
+        super(FusedOptimizer, itself).load_state_dict(_parcel.unwrapped(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*_KEYWORDS, "_grad_norm")}

@@ -88,7 +88,7 @@ def for_loading(optimizer: "FusedOptimizer", state_dict: dict[str, Any]) -> dict
             f"{where} the parameter groups have sizes {sizes}, and the optimiser's have {own}"
         )
     indices = {index for group in groups for index in group["params"]}
-    as_text = {str(index): index for index in indices if index not in state}  # as JSON has keys
+    as_text: dict[Any, Any] = {str(x): x for x in indices if x not in state}  # as JSON has keys
     state = {as_text.get(k, k) if isinstance(k, (str, int)) else k: x for k, x in state.items()}
     loaded = {key: value for key, value in state.items() if key not in indices}
     tensors = {key for rule in optimizer._rules.values() for key in rule.tensors}

@@ -259,7 +259,7 @@ class Muon(BuiltIn):
         if "ns_steps" in options:
             return options | dict(zip("abc", group["ns_coefficients"], strict=True))
         own = _OURS | group
-        beta1, beta2 = own.get("betas", own["adamw_betas"])
+        beta1, beta2 = own["betas" if "betas" in own else "adamw_betas"]
         has_eps = not own.get("use_muon", True) and own["eps"] != self.defaults["eps"]
         eps = own["eps" if has_eps else "adamw_eps"]
         return options | {"adamw_beta1": beta1, "adamw_beta2": beta2, "adamw_eps": eps}

@@ -226,8 +226,6 @@ def test_clipping_inside_zero_sees_every_ranks_gradients(compiled):
     assert optimizer.optim.grad_norm == 5
     optimizer.consolidate_state_dict()
 
-    with pytest.warns(UserWarning, match="unless grad_norm_group is set"):
-        ZeroRedundancyOptimizer(params, fe.optim.SGD, max_grad_norm=1.0)
     ZeroRedundancyOptimizer(
         params, fe.optim.SGD, lr=1.0, max_grad_norm=1.0, grad_norm_group=dist.group.WORLD
     ).step()

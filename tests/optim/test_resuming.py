@@ -1,0 +1,144 @@
+"""What was saved can be resumed, however it was configured, stored or converted in between."""
+
+import collections
+import copy
+import enum
+import fractions
+import inspect
+import io
+import json
+import types
+
+import numpy as np
+import pytest
+import torch
+from format_support import make, parameters, train
+from optim.test_checkpoints import through_dcp
+from support import OPTIMIZERS, assert_same, each, refused
+from training_support import network, saved
+
+import torch_foreach as fe
+
+
+class Rate(float):
+    pass
+
+
+class Rounding(str, enum.Enum):
+    NEAREST = "nearest"
+
+
+@each("container", [collections.UserList, collections.deque, np.array])
+@each("name", OPTIMIZERS)
+def test_options_become_plain_whatever_they_came_in(name, container):
+    defaults = inspect.signature(getattr(fe.optim, name)).parameters.items()
+    plain = {key: x.default for key, x in defaults if isinstance(x.default, tuple)}
+    given = {key: container(x) for key, x in plain.items()}
+    own = {"tags": collections.UserDict(kinds=collections.UserList("ab")), "lr": Rate(0.125)}
+    group = types.MappingProxyType({"params": parameters(torch.float32)} | given | own)
+    optimizer = make(name, [group], **given, rounding=Rounding.NEAREST)
+    optimizer.param_groups[0]["share"] = fractions.Fraction(1, 2)  # as a scheduler might add
+    reference = make(name, parameters(torch.float32), **plain, lr=0.125)
+    assert_same(train(optimizer, range(2)), train(reference, range(2)))
+    (loaded,) = saved(optimizer.state_dict())["param_groups"]
+    assert {key: tuple(loaded[key]) for key in plain} == plain
+    assert (loaded["tags"], loaded["share"]) == ({"kinds": ("a", "b")}, 0.5)
+
+
+@each("weights_first", [False, True])
+@each("keyword", [False, True])
+@each("bits", [24, 32])
+@each("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.filterwarnings("ignore:.*master_bits has no effect")
+def test_master_bits_are_folded_into_a_float32_parameter(dtype, bits, keyword, weights_first):
+    first = fe.optim.AdamW(narrow := parameters(dtype), master_bits=bits)
+    masters = train(first, range(3))
+    wide = parameters(torch.float32)
+    second = fe.optim.AdamW(wide, **({"master_bits": bits} if keyword else {}))
+    loads = [
+        lambda: second.load_state_dict(saved(first.state_dict())),
+        lambda: [x.data.copy_(y) for x, y in zip(wide, narrow, strict=True)],
+    ]
+    for load in reversed(loads) if weights_first else loads:
+        load()
+    if weights_first:
+        assert_same([x.data for x in wide], masters)
+    reference = torch.optim.AdamW(expected := [x.clone() for x in masters])
+    reference.load_state_dict(saved(first.state_dict(plain=True)))
+    found = train(second, [3])
+    for x, param in zip(expected, wide, strict=True):
+        x.grad = param.grad
+    reference.step()
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-7)
+    assert all("master_low" not in state for state in second.state.values())
+
+
+def test_master_bits_follow_a_model_that_is_widened_in_place():
+    model = torch.nn.ParameterList(parameters(torch.bfloat16))
+    optimizer = fe.optim.AdamW(model.parameters(), master_bits=32)
+    masters = train(optimizer, range(3))
+    model.float()
+    optimizer.param_groups[0]["lr"] = 0.0
+    assert_same(train(optimizer, [3]), masters)
+
+
+def test_state_under_keys_that_json_has_made_text_is_loaded():
+    first, second = (fe.optim.AdamW(parameters(torch.float32)) for _ in range(2))
+    train(first, range(2)), train(second, range(2))
+    state_dict = saved(first.state_dict())
+    second.state.clear()
+    second.load_state_dict(
+        state_dict | {"state": {str(k): x for k, x in state_dict["state"].items()}}
+    )
+    assert_same(train(second, [2]), train(first, [2]))
+    with pytest.raises(ValueError, match=r"'layer\.0', which is in no group"):
+        second.load_state_dict(state_dict | {"state": {"layer.0": state_dict["state"][0]}})
+
+
+@each("saves", [False, True])
+@each("before, after", [((64, 64), (63, 65)), ((63, 66), (66, 63)), ((4099,), (4100,))])
+def test_8bit_state_of_a_resized_parameter_is_refused(before, after, saves):
+    (param,) = parameters(torch.float32, [before])
+    optimizer = fe.optim.AdamW([param], state_dtype="8bit")
+    train(optimizer, range(2))
+    state_dict = saved(optimizer.state_dict())
+    param.data, param.grad = torch.ones(after), None
+    param.grad = torch.ones(after)
+    with refused((RuntimeError, ValueError), "shape", [param]):
+        optimizer.load_state_dict(state_dict) if saves else optimizer.step()
+    optimizer.state.clear()
+    optimizer.step()
+    torch.testing.assert_close(param.data, torch.full(after, 1 - 1e-3 - 1e-5))
+
+
+def test_an_optimiser_can_be_saved_beside_its_state_dict():
+    first = fe.optim.AdamW(parameters(torch.bfloat16), master_bits=32)
+    masters = train(first, range(2))
+    torch.save([first.state_dict(), first], file := io.BytesIO())
+    second = torch.load(io.BytesIO(file.getvalue()), weights_only=False)[1]
+    assert_same(train(second, []), masters)
+    assert_same(train(second, [2]), train(first, [2]))
+
+
+def test_prodigys_groups_go_through_json():
+    first = fe.optim.Prodigy(parameters(torch.float32))
+    train(first, range(3))
+    second = fe.optim.Prodigy(copy.deepcopy(first.param_groups[0]["params"]))
+    state_dict = saved(first.state_dict())
+    state_dict["param_groups"] = json.loads(json.dumps(state_dict["param_groups"]))
+    second.load_state_dict(state_dict)
+    assert_same(train(second, range(3, 5)), train(first, range(3, 5)))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_with_shared_state_as_tensors_loads(tmp_path):
+    source, target = ((x, fe.optim.Prodigy(x.parameters())) for x in (network(), network()))
+    train(source[1], range(3))
+
+    def as_tensors(optimizer, state_dict):
+        group = optimizer.param_groups[0]
+        state_dict["param_groups"][0].update({key: group[key] for key in optimizer.shared_state})
+
+    source[1].register_state_dict_post_hook(as_tensors)
+    through_dcp(tmp_path, source, target)
+    assert_same(train(target[1], [3]), train(source[1], [3]))
