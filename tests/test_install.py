@@ -18,6 +18,7 @@ import torch
 from support import each, output_of
 
 import torch_foreach as fe
+from torch_foreach._backends.loops import compiler
 from torch_foreach._build import files, libraries, make, toolchain
 from torch_foreach._core.native import native
 
@@ -85,25 +86,50 @@ def test_the_build_command_replaces_a_module_that_does_not_load(copy):
     assert "-m torch_foreach build" in import_errors(copy)
 
     # This compiler's every result is the real module. matrix/ runs the command with a real one.
-    compiler = copy.with_name("c++")
-    compiler.write_text(
+    fake = copy.with_name("c++")
+    fake.write_text(
         f"#!/bin/sh\nreal={shlex.quote(native.__file__)}\n"
         'while [ $# != 0 ]; do [ "$1" != -o ] || cp "$real" "$2"; shift; done'
     )
-    compiler.chmod(0o755)
+    fake.chmod(0o755)
     record = copy.with_name("torch_foreach-0.dist-info") / "RECORD"
     record.parent.mkdir()
     record.write_text("torch_foreach/__init__.py,,\n")
     done = subprocess.run(
         [sys.executable, "-m", "torch_foreach", "build"],
         cwd=copy.parent,
-        env=os.environ | {"CXX": str(compiler), "PYTHONPATH": str(copy.parent)},
+        env=os.environ | {"CXX": str(fake), "PYTHONPATH": str(copy.parent)},
         capture_output=True,
         text=True,
     )
     assert done.stdout == f"Built {module} for torch {torch.__version__}\n", done.stderr
     assert done.stderr.count("Compiling python ") == 1
     assert record.read_text() == f"torch_foreach/__init__.py,,\ntorch_foreach/{module.name},,\n"
+
+
+@each("is_linked", [False, True])
+def test_headers_and_libraries_may_lie_in_the_prefix(tmp_path, is_linked):
+    """As conda-forge has them. Some of its builds link PyTorch's own headers into the package."""
+    real, package = Path(torch.__file__).parent, tmp_path / "lib/python3/site-packages/torch"
+    (package / "include").mkdir(parents=True)
+    shutil.copy(real / "version.py", package)
+    (tmp_path / "include").symlink_to(real / "include")
+    for library in (real / "lib").glob("lib*"):
+        (tmp_path / "lib" / library.name).symlink_to(library)
+    for name in ("ATen", "c10", "torch") if is_linked else ():
+        (package / "include" / name).symlink_to(tmp_path / "include" / name)
+
+    (tmp_path / "probe.cpp").write_text(
+        "#include <pybind11/detail/common.h>\n#include <sleef.h>\n"
+        "#include <torch/version.h>\n#include <c10/macros/Macros.h>\n"
+    )
+    module = libraries.module(files.SOURCES, package)
+    make.make(
+        [module._replace(units={"probe": [tmp_path / "probe.cpp"]})], tmp_path / "o", tmp_path
+    )
+    assert (tmp_path / module.name).exists()
+    flags = libraries.kernel_flags(native.instruction_set(), files.SOURCES, package)
+    assert compiler.build([], [*toolchain.compiler(), *flags, "-shared"], tmp_path)
 
 
 def test_only_what_has_changed_is_compiled_again(tmp_path, capsys):

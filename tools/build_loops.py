@@ -68,9 +68,11 @@ def step(name: str, dtype: torch.dtype, ema: bool = False, **options: Any) -> No
 
 def main(folder: Path, instruction_sets: list[str]) -> None:
     os.environ["TORCH_FOREACH_JIT"] = "off"
+    printed: set[str] = set()
     for name, options in usual_steps():
         step(name, **options)
-    sources = sorted(native.missing_loops())
+        printed.update(native.missing_loops())  # a loop may go once its optimiser has
+    sources = sorted(printed)
 
     def build(instruction_set: str) -> None:
         command = compiler.command(instruction_set)

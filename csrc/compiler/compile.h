@@ -5,7 +5,7 @@
 
 namespace foreach {
 
-// Compiles the graph on first use, and keeps the program for good. `entry` is for error messages.
+// Compiles the graph on first use, which then keeps the program. `entry` is for error messages.
 const Program& program_for(const Graph& graph, const Signature& signature, size_t entry);
 
 }  // namespace foreach

@@ -2,11 +2,14 @@
 #include "compiler/graph.h"
 
 #include <algorithm>
+#include <array>
 #include <locale>
 #include <sstream>
+#include <unordered_set>
 
 #include "compiler/dtypes.h"
 #include "core/errors.h"
+#include "core/weak_table.h"
 
 namespace foreach {
 namespace {
@@ -250,6 +253,7 @@ void analyse(Graph& graph) {
     const bool names_dtype = node->kind == Kind::To || node->kind == Kind::View;
     if (names_dtype && !native_dtype(node->dtype)) graph.native = false;
     graph.staged |= node->kind >= Kind::Along;
+    graph.divides |= graph.divides_by_variable(*node);
     steps += node->kind == Kind::Apply;
     assigns += graph.ordered && node->kind == Kind::Assign;
   }
@@ -262,18 +266,28 @@ void analyse(Graph& graph) {
 
 }  // namespace
 
-const Graph& graph_from(std::string_view text) {
+std::shared_ptr<const Graph> graph_from(std::string_view text) {
   static std::mutex mutex;
-  static auto& graphs = *new std::unordered_map<std::string_view, std::unique_ptr<Graph>>;
+  static auto& alive = *new WeakTable<const Graph>;
+  static auto& latest = *new std::array<std::shared_ptr<const Graph>, 256>;
+  static size_t parsed = 0;
   const std::lock_guard lock(mutex);
-  if (const auto found = graphs.find(text); found != graphs.end()) return *found->second;
+  if (auto found = alive.find(text)) return found;
   auto graph = std::make_unique<Graph>();
   graph->text = text;
   graph->name = "fused";
   Parser(*graph).parse();
   analyse(*graph);
   const std::string_view key = graph->text;
-  return *(graphs[key] = std::move(graph));
+  return latest[parsed++ % latest.size()] = alive.add(key, std::move(graph));
+}
+
+const Graph& lasting_graph(std::string_view text) {
+  static std::mutex mutex;
+  static auto& kept = *new std::unordered_set<std::shared_ptr<const Graph>>;
+  std::shared_ptr<const Graph> graph = graph_from(text);
+  const std::lock_guard lock(mutex);
+  return **kept.insert(std::move(graph)).first;
 }
 
 }  // namespace foreach

@@ -120,17 +120,32 @@ struct Graph {
   bool staged = false;           // Python cuts it into simpler graphs; see _core/stages.py
   bool native = true;            // it names no dtype that the kernels lack
   bool tolerates_alias = false;  // its destination may be the very tensor that it reads
+  bool divides = false;          // some node `divides_by_variable`
   bool fills = false;            // it writes one value everywhere
 
   // The node that `dims` and `gather` apply to.
   const Node& reduction() const { return nodes[sinks[0].node]; }
+
+  // Whether a zero that is not in the text could make this node fail, were it given integers.
+  bool divides_by_variable(const Node& node) const {
+    return node.live && node.op && node.op->has(kDivides) &&
+           nodes[node.inputs[1]].kind != Node::Kind::Number;
+  }
 
   // Programs by signature; see compiler/typing.h.
   mutable std::mutex mutex;
   mutable std::unordered_map<std::string, std::unique_ptr<Program>> programs;
 };
 
-// Parses and checks a graph, or finds it among those seen before. Graphs are never freed.
-const Graph& graph_from(std::string_view text);
+// Note [Who keeps a graph]
+// A graph owns all that is made from it: programs, their code and, in Python, derived graphs. It is
+// kept by whoever uses it, such as a fused function. Compiled and exported code holds only text, so
+// the latest graphs are kept too, and any other is parsed again when its text comes back.
+
+// Parses and checks a graph, or finds it among those that are alive.
+std::shared_ptr<const Graph> graph_from(std::string_view text);
+
+// The same, kept for good: for the built-in ops, which have few.
+const Graph& lasting_graph(std::string_view text);
 
 }  // namespace foreach

@@ -7,12 +7,14 @@
 // That is sound because only the last pass writes.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "core/kernel.h"
 
 namespace foreach {
 
+struct Code;
 struct Op;
 
 // A program has at most this many arguments and outputs together, so a set of them is one word.
@@ -94,6 +96,8 @@ struct Program : Interface {
   std::vector<Pass> passes;
   std::vector<int> divisors;      // int64 scalars in which a zero means a division by zero
   std::vector<DType> node_types;  // as PyTorch would have them, for each node of the graph
+
+  mutable std::shared_ptr<const Code> code;  // see code_for
 };
 
 }  // namespace foreach

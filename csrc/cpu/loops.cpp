@@ -6,8 +6,8 @@
 #include <unistd.h>
 
 #include <mutex>
-#include <unordered_map>
 
+#include "core/weak_table.h"
 #include "cpu/library.h"
 
 namespace foreach {
@@ -17,38 +17,39 @@ namespace {
 constexpr double kSecondsWorthCompiling = 1, kSecondsWorthLookingUp = 0.005;
 
 std::recursive_mutex mutex;
-auto& known = *new std::unordered_map<std::string_view, Loop*>;
+auto& known = *new WeakTable<Loop>;
+auto& compiled = *new std::vector<std::shared_ptr<Loop>>;  // no library is ever unloaded
 
 }  // namespace
 
-Loop& Loop::of(const std::string& source) {
+std::shared_ptr<Loop> Loop::of(const std::string& source) {
   const std::lock_guard lock(mutex);
   static bool has_started = false;
   if (!std::exchange(has_started, true)) {
     const std::string built_in = library_path("loops", instruction_set());
     if (access(built_in.c_str(), F_OK) == 0) load(built_in, "built in");
   }
-  if (const auto found = known.find(source); found != known.end()) return *found->second;
+  if (auto found = known.find(source)) return found;
   Loop* const loop = new Loop(source);
-  return *(known[loop->source] = loop);
+  return known.add(loop->source, std::unique_ptr<Loop>(loop));
 }
 
 void Loop::load(const std::string& path, const std::string& origin) {
   void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   const auto* entry = static_cast<CompiledLoop*>(handle ? dlsym(handle, "foreach_loops") : nullptr);
   TORCH_CHECK(entry, dlerror());
+  const std::lock_guard lock(mutex);
   for (; entry->source; ++entry) {
-    Loop& loop = of(entry->source);
-    loop.set_note(origin);
-    loop.kernels = entry->kernels;
+    const std::shared_ptr<Loop> loop = of(entry->source);
+    loop->set_note(origin);
+    if (!loop->kernels.exchange(entry->kernels)) compiled.push_back(loop);
   }
 }
 
 std::vector<std::string> Loop::missing() {
-  const std::lock_guard lock(mutex);
   std::vector<std::string> sources;
-  for (const auto& [source, loop] : known) {
-    if (!loop->kernels) sources.emplace_back(source);
+  for (const std::shared_ptr<Loop>& loop : known.all()) {
+    if (!loop->kernels) sources.push_back(loop->source);
   }
   return sources;
 }
@@ -76,7 +77,7 @@ void Loop::set_note(std::string note) {
 
 bool Looped::fill() {
   const std::lock_guard lock(mutex);
-  for (const Kernel* next = loop.kernels; Instruction& ins : pass_.instructions) {
+  for (const Kernel* next = loop->kernels; Instruction& ins : pass_.instructions) {
     if (!ins.kernel) ins.kernel = *next++;
   }
   return is_ready_ = true;

@@ -9,10 +9,11 @@
 
 namespace foreach {
 
-// The loops of one pass. Passes that print the same text share it. None is ever freed.
+// The loops of one pass. Passes that print the same text share it. One that has no kernels is
+// freed with the last of them.
 class Loop {
  public:
-  static Loop& of(const std::string& source);
+  static std::shared_ptr<Loop> of(const std::string& source);
 
   // Takes the kernels of a compiled library. Raises if it cannot be loaded.
   static void load(const std::string& path, const std::string& origin);
@@ -44,12 +45,12 @@ class Loop {
 // A pass with loops in place of some of its instructions, which are blank until it is ready.
 class Looped {
  public:
-  Looped(Loop& own, Pass pass) : loop(own), pass_(std::move(pass)) {}
+  Looped(std::shared_ptr<Loop> own, Pass pass) : loop(std::move(own)), pass_(std::move(pass)) {}
 
   // Null while the loops are not compiled.
-  const Pass* pass() { return is_ready_ || (loop.kernels && fill()) ? &pass_ : nullptr; }
+  const Pass* pass() { return is_ready_ || (loop->kernels && fill()) ? &pass_ : nullptr; }
 
-  Loop& loop;
+  const std::shared_ptr<Loop> loop;
 
  private:
   bool fill();

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <mutex>
-#include <unordered_map>
 
 #include "cpu/library.h"
 #include "cpu/schedule.h"
@@ -119,10 +118,9 @@ class Lowering {
 
 const Code& code_for(const Program& program) {
   static std::mutex mutex;
-  static auto& known = *new std::unordered_map<const Program*, Code>;
   const std::lock_guard lock(mutex);
-  const auto found = known.find(&program);
-  return found != known.end() ? found->second : known[&program] = Lowering(program).run();
+  if (!program.code) program.code = std::make_shared<Code>(Lowering(program).run());
+  return *program.code;
 }
 
 }  // namespace foreach

@@ -5,7 +5,7 @@
 
 namespace foreach {
 
-// Lowers the program on first use, and keeps its code for good.
+// Lowers the program on first use, which then keeps the code.
 const Code& code_for(const Program& program);
 
 }  // namespace foreach

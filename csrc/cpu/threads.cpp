@@ -7,7 +7,14 @@
 #include <atomic>
 #include <exception>
 
+// That of PyTorch's runtime, which it has loaded for all to see.
+extern "C" [[gnu::weak, gnu::visibility("default")]] void omp_set_num_threads(int);
+
 namespace foreach {
+
+void set_threads_of_caller(int count) {
+  if (omp_set_num_threads) omp_set_num_threads(count);
+}
 
 void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> work) {
   struct Region {

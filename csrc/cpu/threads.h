@@ -14,4 +14,8 @@ namespace foreach {
 // the at::parallel_for over [0, count) that was compiled into PyTorch.
 void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> work);
 
+// How many threads the regions that this thread starts may have. Unlike torch.set_num_threads, it
+// leaves other threads alone, and rebuilds no pool.
+void set_threads_of_caller(int count);
+
 }  // namespace foreach

@@ -143,10 +143,10 @@ void Options::set(const Op& op, std::string_view name, const c10::IValue& value)
 }
 
 const Graph& graph_for(const Op& op, Variant variant, const Options& options) {
-  if (options != Options{}) return graph_from(Binder(op, variant, options).text());
+  if (options != Options{}) return lasting_graph(Binder(op, variant, options).text());
   static std::atomic<const Graph*> plain[kMaxOps][3];
   std::atomic<const Graph*>& known = plain[index_of(op)][static_cast<int>(variant)];
-  if (!known) known = &graph_from(Binder(op, variant, options).text());
+  if (!known) known = &lasting_graph(Binder(op, variant, options).text());
   return *known;
 }
 

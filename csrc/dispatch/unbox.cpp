@@ -47,8 +47,9 @@ Call unbox(const Overload& overload, c10::ArrayRef<c10::IValue> values) {
 }
 
 Call unbox_fused(bool writes, c10::ArrayRef<c10::IValue> values) {
-  Call call{graph_from(values[0].toStringRef())};
-  const Graph& graph = call.graph;
+  std::shared_ptr<const Graph> owner = graph_from(values[0].toStringRef());
+  const Graph& graph = *owner;
+  Call call{.graph = graph, .owner = std::move(owner)};
   const std::string& forms = values[1].toStringRef();
   const int64_t entries = values[2].toInt();
   const auto require = [&](bool holds, const char* why) {

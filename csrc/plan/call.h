@@ -41,6 +41,7 @@ struct Call {
   Arguments arguments;
   std::vector<c10::TensorImpl*> subclasses;  // those with a __torch_function__
   size_t entries = 0;                        // set by check_arguments
+  std::shared_ptr<const Graph> owner;        // of `graph`, unless the caller keeps that
 
   // Whether the argument has a tensor of elements for each entry.
   bool is_swept(int argument) const {

@@ -31,6 +31,50 @@ void bump_versions(c10::TensorImpl* const* tensors, std::span<const Row> rows) {
   }
 }
 
+// Only on the CPU is that an error.
+bool may_divide_by_zero(const Call& call, size_t entry) {
+  const Graph& graph = call.graph;
+  if (!graph.divides || graph.written.empty()) return false;
+  const c10::TensorImpl& target = *call.arguments[graph.written[0]].tensors[entry];
+  if (!target.is_cpu() || target.is_python_dispatch()) return false;
+  const Program* program = program_of(call, entry);
+  for (size_t n = 0; program && n < graph.nodes.size(); ++n) {
+    if (graph.divides_by_variable(graph.nodes[n]) && !is_floating(program->node_types[n]))
+      return true;
+  }
+  return !program;
+}
+
+void undo_on_error(const Call& call, c10::function_ref<void()> work) {
+  std::vector<std::pair<at::Tensor, at::Tensor>> backups;
+  for (int argument : call.graph.written) {
+    const c10::NoGradGuard no_grad;
+    for (c10::TensorImpl* written : call.arguments[argument].tensors) {
+      const at::Tensor tensor = own(written);
+      backups.emplace_back(tensor, tensor.clone());
+    }
+  }
+  try {
+    work();
+  } catch (...) {
+    const c10::NoGradGuard no_grad;
+    for (const auto& [tensor, backup] : backups) tensor.copy_(backup);
+    throw;
+  }
+}
+
+// Its entries may go through the stages a few at a time.
+Results run_staged(const Call& call) {
+  const PlannedCall planned = plan_call(call);
+  Results results;
+  const auto work = [&] { results = Host::instance->run_whole("staged", call, planned); };
+  bool may_fail = false;
+  for (size_t entry = 0; entry < call.entries && !may_fail; ++entry)
+    may_fail = may_divide_by_zero(call, entry);
+  may_fail ? undo_on_error(call, work) : work();
+  return results;
+}
+
 class Run {
  public:
   explicit Run(const Call& call)
@@ -106,27 +150,18 @@ class Run {
     }
   }
 
-  // An integer divisor may turn zero through an earlier entry's write, which no check can foresee.
+  // No check can foresee an integer divisor that turns zero through an earlier entry's write, nor
+  // does any look into the entries that are handed over.
   void run_turns_or_undo() {
     const auto divides = [](const Row& row) { return row.code->divides_integers; };
-    const bool is_ordered = std::ranges::any_of(planned_.sharing, &Sharing::across);
-    if ((!is_ordered && planned_.handed.empty()) ||
-        std::ranges::none_of(planned_.plan.rows, divides))
-      return run_turns();
-    const c10::NoGradGuard no_grad;
-    std::vector<std::pair<at::Tensor, at::Tensor>> backups;
-    for (int argument : graph_.written) {
-      for (c10::TensorImpl* written : call_.arguments[argument].tensors) {
-        const at::Tensor tensor = own(written);
-        backups.emplace_back(tensor, tensor.clone());
-      }
-    }
-    try {
-      run_turns();
-    } catch (...) {
-      for (const auto& [tensor, backup] : backups) tensor.copy_(backup);
-      throw;
-    }
+    const auto may_divide = [&](const HandedEntry& handed) {
+      return may_divide_by_zero(call_, handed.entry);
+    };
+    const bool is_foreseen =
+        planned_.handed.empty() && std::ranges::none_of(planned_.sharing, &Sharing::across);
+    const bool may_fail = (!is_foreseen && std::ranges::any_of(planned_.plan.rows, divides)) ||
+                          std::ranges::any_of(planned_.handed, may_divide);
+    may_fail ? undo_on_error(call_, [&] { run_turns(); }) : run_turns();
   }
 
   void report() const {
@@ -160,10 +195,7 @@ class Run {
 
 }  // namespace
 
-Results run(const Call& call) {
-  if (call.graph.staged) return Host::instance->run_whole("staged", call, plan_call(call));
-  return Run(call).finish();
-}
+Results run(const Call& call) { return call.graph.staged ? run_staged(call) : Run(call).finish(); }
 
 Results differentiate(const Call& call) {
   if (call.graph.staged) return run(call);

@@ -12,7 +12,7 @@ WaitingPasses::WaitingPasses(std::span<const Row> rows) {
   for (const Code* last = nullptr; const Row& row : rows) {
     if (std::exchange(last, row.code) == row.code || std::ranges::count(codes_, last)) continue;
     for (const Pass& pass : codes_.emplace_back(last)->passes) {
-      if (pass.looped && !pass.looped->loop.kernels) waiting_.push_back(&pass.looped->loop);
+      if (pass.looped && !pass.looped->loop->kernels) waiting_.push_back(pass.looped->loop.get());
     }
   }
   if (waiting_.empty()) return;
@@ -46,10 +46,10 @@ void WaitingPasses::describe(std::vector<CallReport::Pass>& passes) const {
       } else if (!pass.looped) {
         passes.push_back({"tiles", "its kernels would gain nothing from being joined"});
       } else if (&fastest_form(pass) != &pass) {
-        passes.push_back({"loop", pass.looped->loop.note()});
+        passes.push_back({"loop", pass.looped->loop->note()});
       } else {
         passes.push_back(
-            {"tiles", is_off_ ? "TORCH_FOREACH_JIT is off" : pass.looped->loop.note()});
+            {"tiles", is_off_ ? "TORCH_FOREACH_JIT is off" : pass.looped->loop->note()});
       }
     }
   }

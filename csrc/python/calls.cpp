@@ -298,7 +298,7 @@ py::object plan_graph(PyArguments arguments) {
 py::object typed_program(PyArguments arguments) {
   Parser parser;
   TORCH_CHECK(parser.add_all(arguments.subspan(1)));
-  return describe_program(program_of(parser.finish(graph_in(arguments)), 0));
+  return handle_of(program_of(parser.finish(graph_in(arguments)), 0));
 }
 
 py::object graph_text(PyArguments arguments) {

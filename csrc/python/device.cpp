@@ -36,8 +36,8 @@ py::object number_from(Word word, bool is_floating) {
 
 py::object scalars_on_host(PyArguments arguments) {
   TORCH_CHECK(arguments.size() == 4);
-  const auto& program = in_capsule<Program>(arguments[1], kProgramCapsule);
   Call call{in_capsule<Graph>(arguments[0], kGraphCapsule)};
+  const Program& program = program_in(call.graph, arguments[1]);
   call.entries = py::cast<size_t>(arguments[2]);
   const PyArguments values = items_of(arguments[3]);
   call.arguments.resize(values.size());

@@ -57,11 +57,15 @@ py::object are_plain(PyArguments arguments);
 // buffers.
 py::object plan_graph(PyArguments arguments);
 
-// program(graph handle, *arguments), in calls.cpp: that of the first entry, or None.
+// program(graph handle, *arguments), in calls.cpp: the handle of the first entry's.
 py::object typed_program(PyArguments arguments);
 
-// The same object each time, or None for null; in programs.cpp.
-py::object describe_program(const Program* program);
+// A number that stands for a program among those of its graph, or None for null; in programs.cpp.
+py::object handle_of(const Program* program);
+const Program& program_in(const Graph& graph, PyObject* handle);
+
+// describe_program(graph handle, program handle), in programs.cpp.
+py::object describe_program(PyArguments arguments);
 
 // text(op index, variant, absent fields as bits, *options), in calls.cpp: that of its graph.
 py::object graph_text(PyArguments arguments);
@@ -113,7 +117,6 @@ py::object bump_versions(PyArguments arguments);
 py::object stand_in(PyArguments arguments);
 
 inline constexpr const char* kGraphCapsule = "torch_foreach.graph";
-inline constexpr const char* kProgramCapsule = "torch_foreach.program";
 
 // sparse.cpp
 py::object merge_rows(PyArguments);

@@ -47,7 +47,7 @@ py::list describe(const Call& call, const PlannedCall& planned, const Turn& turn
   };
   py::list batches;
   for (const auto& [entries, layout, program] : batches_of(call, planned, turn, class_of))
-    batches.append(py::make_tuple(entries, static_cast<int>(layout), describe_program(program)));
+    batches.append(py::make_tuple(entries, static_cast<int>(layout), handle_of(program)));
   return batches;
 }
 

@@ -4,6 +4,7 @@
 #include "cpu/library.h"
 #include "cpu/loops.h"
 #include "cpu/split.h"
+#include "cpu/threads.h"
 #include "dispatch/accelerate.h"
 #include "dispatch/schemas.h"
 #include "plan/report.h"
@@ -35,7 +36,13 @@ py::object table(PyArguments) {
 
 py::object graph(PyArguments arguments) {
   TORCH_CHECK(arguments.size() == 1);
-  return py::capsule(&graph_from(py::cast<std::string>(arguments[0])), kGraphCapsule);
+  using Owner = std::shared_ptr<const Graph>;
+  Owner owner = graph_from(py::cast<std::string>(arguments[0]));
+  const py::capsule handle(
+      owner.get(), kGraphCapsule,
+      +[](PyObject* dropped) { delete static_cast<Owner*>(PyCapsule_GetContext(dropped)); });
+  PyCapsule_SetContext(handle.ptr(), new Owner(std::move(owner)));
+  return handle;
 }
 
 // Starts or stops recording on this thread, and returns what was recorded since the last call.
@@ -68,7 +75,7 @@ py::object load_loops(PyArguments arguments) {
 
 py::object note_loop(PyArguments arguments) {
   TORCH_CHECK(arguments.size() == 2);
-  Loop::of(py::cast<std::string>(arguments[0])).set_note(py::cast<std::string>(arguments[1]));
+  Loop::of(py::cast<std::string>(arguments[0]))->set_note(py::cast<std::string>(arguments[1]));
   return py::none();
 }
 
@@ -77,6 +84,12 @@ py::object missing_loops(PyArguments) { return py::cast(Loop::missing()); }
 py::object use_loops(PyArguments arguments) {
   TORCH_CHECK(arguments.size() == 1);
   loops_are_used = arguments[0] == Py_True;
+  return py::none();
+}
+
+py::object limit_threads(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 1);
+  set_threads_of_caller(py::cast<int>(arguments[0]));
   return py::none();
 }
 
@@ -116,6 +129,8 @@ PyMODINIT_FUNC PyInit__C() {
                                   method<run_graph>("run"),
                                   method<plan_graph>("plan"),
                                   method<typed_program>("program"),
+                                  method<describe_program>("describe_program"),
+                                  method<limit_threads>("limit_threads"),
                                   method<graph_text>("text"),
                                   method<set_host>("set_host"),
                                   method<scalars_on_host>("scalars_on_host"),

@@ -23,24 +23,35 @@ py::tuple describe_value(const Value& value) {
 
 }  // namespace
 
-py::object describe_program(const Program* program) {
-  if (!program) return py::none();
-  static auto& known = *new std::unordered_map<const Program*, py::object>;
-  if (const auto found = known.find(program); found != known.end()) return found->second;
+py::object handle_of(const Program* program) {
+  return program ? py::cast(reinterpret_cast<uintptr_t>(program)) : py::none();
+}
+
+const Program& program_in(const Graph& graph, PyObject* handle) {
+  const auto address = py::cast<uintptr_t>(handle);
+  const std::lock_guard lock(graph.mutex);
+  for (const auto& [signature, program] : graph.programs) {
+    if (program && reinterpret_cast<uintptr_t>(program.get()) == address) return *program;
+  }
+  TORCH_CHECK(false, "the graph has no such program");
+}
+
+py::object describe_program(PyArguments arguments) {
+  TORCH_CHECK(arguments.size() == 2);
+  const Program& program = program_in(in_capsule<Graph>(arguments[0], kGraphCapsule), arguments[1]);
   py::list values, passes, sinks, types;
-  for (const Value& value : program->values) values.append(describe_value(value));
+  for (const Value& value : program.values) values.append(describe_value(value));
   const auto add_sink = [&](int value, const Port& port) {
-    const DType dtype = port.fresh ? program->result_types[port.index] : port.dtype;
+    const DType dtype = port.fresh ? program.result_types[port.index] : port.dtype;
     sinks.append(py::make_tuple(value, dtype_name(dtype), port.fresh, port.index));
   };
-  for (const Program::Pass& pass : program->passes) {
+  for (const Program::Pass& pass : program.passes) {
     passes.append(pass.values);
-    for (const auto [value, port] : pass.stores) add_sink(value, program->ports[port]);
+    for (const auto [value, port] : pass.stores) add_sink(value, program.ports[port]);
   }
-  for (const auto& [port, value] : program->scalar_outputs) add_sink(value, port);
-  for (DType dtype : program->node_types) types.append(dtype_name(dtype));
-  const py::capsule handle(program, kProgramCapsule);
-  return known[program] = py::make_tuple(values, program->scalars, passes, sinks, types, handle);
+  for (const auto& [port, value] : program.scalar_outputs) add_sink(value, port);
+  for (DType dtype : program.node_types) types.append(dtype_name(dtype));
+  return py::make_tuple(values, program.scalars, passes, sinks, types);
 }
 
 }  // namespace foreach

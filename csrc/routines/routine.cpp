@@ -77,7 +77,7 @@ void Moves::add(const View& to, const View& from, c10::IntArrayRef sizes) {
   if (numel == 0) return;
   const Code*& code = codes_[index_of(to.dtype)][index_of(from.dtype)];
   if (!code) {
-    static const Graph& graph = graph_from("name move; list to; list from; like 1 0; write 2 0");
+    static const Graph& graph = lasting_graph("name move; list to; list from; like 1 0; write 2 0");
     Signature signature(2, DType::F32);
     signature.set(0, {to.dtype, Category::Dimensioned, Level::Element});
     signature.set(1, {from.dtype, Category::Dimensioned, Level::Element});

@@ -100,6 +100,34 @@ def test_100_000_steps_leave_memory_and_reference_counts_flat():
     assert after["bytes"] - before["bytes"] < 1 << 20  # less than one allocation a step
 
 
+@needs_the_real_allocator
+def test_dropped_fused_functions_leave_memory_level_and_their_text_usable():
+    grown = output_of("""
+        import gc, resource, torch, torch_foreach as fe
+        xs = [torch.ones(3, 4), torch.ones(2, 2, dtype=torch.cfloat)]
+        leaf = torch.ones(3, 4, requires_grad=True)
+
+        def function(n):  # no two have the same ops
+            ops = "".join(".sin()" if digit == "1" else ".neg()" for digit in bin(n)[3:])
+            return eval(f"lambda x: (x{ops} + {n}.5){'.sum(-1)' * (n % 2)}")
+
+        def run(numbers):
+            for n in numbers:
+                fused = fe.fuse(function(n))
+                fused(xs)
+                fused([leaf])[0].sum().backward()
+            gc.collect()
+            return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+
+        text = fe.fuse(function(2049))._graph(([leaf],), {}).text
+        before = run(range(5000, 5600))
+        print(run(range(6000, 7500)) - before)
+        (found,) = torch.ops.foreach.fused(text, "L", 1, xs[:1], [])
+        torch.testing.assert_close(found, function(2049)(xs[0]))
+        """)
+    assert int(grown) < 1500 * 400
+
+
 def test_a_result_too_large_to_allocate_raises_as_in_pytorch():
     with pytest.raises(RuntimeError, match="allocate"):
         fe.neg([torch.ones(3), torch.ones(1).expand(1 << 60)])

@@ -314,3 +314,46 @@ def test_a_total_of_one_element_is_native_and_the_same_for_any_thread_count(shap
     doubled, shifted = zip(*looped(accumulate, totals, [x.double() for x in xs]), strict=True)
     assert_close(run(1), [x.float() for x in (*totals, *doubled, *shifted)])
     assert_same(run(3), run(1))
+
+
+def test_a_body_is_refused_as_soon_as_it_is_too_long():
+    turns = []
+
+    def endless(x):
+        for turn in range(1_000_000):
+            turns.append(turn)
+            x = x.sin()
+
+    with pytest.raises(fe.FuseError, match="more than 4096 operations"):
+        fe.fuse(endless)(samples(SHAPES))
+    assert len(turns) == 4096
+
+
+@each("dtype", [torch.float32, torch.complex64])
+@each("result", ["a.sum()", "a.var()", "a.sigmoid()", "a.mean(0)"])
+def test_one_list_as_both_arguments_gives_the_same_bits_for_any_thread_count(result, dtype):
+    fused, x = fe.fuse(eval(f"lambda a, b: (a.add_(b), {result})[1]")), sample((300_007,), dtype)
+
+    def run(count):
+        xs = [x.clone()]
+        with threads(count):
+            found = fused(xs, xs)
+            assert torch.get_num_threads() == count
+        return found
+
+    wide = x.to(torch.promote_types(dtype, torch.float64))
+    assert_close(run(1), [fused.__wrapped__(wide, wide)], rtol=1e-5, atol=1e-3, check_dtype=False)
+    for count in (2, 3, 5):
+        assert_same(run(count), run(1))
+
+
+def test_a_division_by_zero_in_an_entry_that_is_handed_over_changes_nothing():
+    def divide(a, b):
+        a += 1
+        a //= b - 1
+
+    xs = [torch.full((3,), 5), torch.zeros(3, dtype=torch.int64)]
+    before = clones(xs)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fe.fuse(divide)(xs, xs)
+    assert_same(xs, before)

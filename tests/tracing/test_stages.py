@@ -253,3 +253,62 @@ def test_a_result_of_lone_elements_after_an_entry_with_no_scalars():
 
     lists = samples([(3,), (3,)]), samples([(3,), (1,)]), samples([(3,), (1,)])
     assert_same(fe.fuse(product)(*lists), looped(product, *lists))
+
+
+@each("needs_grad", [False, True])
+def test_a_long_chain_and_then_a_row_sum(needs_grad):
+    def chain(x):
+        for _ in range(750):
+            x = (x * 1.001).sin()
+        return x.sum(-1)
+
+    xs = [x.requires_grad_(needs_grad) for x in samples([(3, 4), (2, 5)], torch.float64)]
+    found, expected = fe.fuse(chain)(xs), looped(chain, xs)
+    assert_close(found, expected)
+    if needs_grad:
+        assert_close(*[torch.autograd.grad(torch.cat(ys).sum(), xs) for ys in (found, expected)])
+
+
+def centred(x, *, times, dim):
+    for _ in range(int(times)):
+        x = (x - x.mean(**({"dim": -1, "keepdim": True} if dim else {}))).sin()
+    return x
+
+
+@each("times, dim", [("100", False), ("40", True)])
+def test_chained_reductions(times, dim):
+    xs = [x.requires_grad_() for x in samples([(3, 4)], torch.float64)]
+    (found,) = fe.fuse(centred)(xs, times=times, dim=dim)
+    expected = centred(xs[0], times=times, dim=dim)
+    assert_close([found], [expected])
+    assert_close(*[torch.autograd.grad(y.square().sum(), xs) for y in (found, expected)])
+
+
+def test_too_many_chained_reductions_are_refused_by_the_stated_limit():
+    xs = samples([(3, 4)])
+    with refused(fe.FuseError, "more than 64 arguments and results", xs):
+        fe.fuse(lambda x: x.copy_(centred(x, times=100, dim=True)))(xs)
+
+
+def test_a_stage_runs_without_autocast():
+    @fe.optim.stage
+    def squared(xs):
+        return [x @ x for x in xs]
+
+    xs = samples([(8, 8)])
+    with torch.autocast("cpu", torch.bfloat16):
+        found = fe.fuse(lambda x: squared(x) + 0)(xs)
+        assert torch.is_autocast_enabled("cpu")
+    assert_same(found, [xs[0] @ xs[0]])
+
+
+def test_a_division_by_zero_in_a_later_batch_changes_nothing(monkeypatch):
+    def shares(x, y):
+        x //= y + y.amin(-1, keepdim=True)
+
+    monkeypatch.setattr(staged, "_CACHE_ELEMENTS", 1)
+    xs, ys = samples([(30, 4)] * 2, torch.int32), [torch.full((30, 4), n).int() for n in (1, 0)]
+    before = clones(xs)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        fe.fuse(shares)(xs, ys)
+    assert_same(xs, before)

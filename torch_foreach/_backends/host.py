@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.call import NUMBER, Call, Form, Outputs, interleaved
-from .._core.graph import Graph
+from .._core.graph import Graph, per_graph
 from .._core.private_torch import below_vmap
 from .._core.program import program_from
 from .._core.rewrite import Rewrite
@@ -31,7 +31,7 @@ def _call(description: Any) -> Call:
     return Call.of(text, values, _forms(forms))._replace(aliased=aliased)
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _forms(letters: str) -> tuple[Form, ...]:
     return tuple(map(Form, letters))
 
@@ -39,7 +39,7 @@ def _forms(letters: str) -> tuple[Form, ...]:
 def _by_backend(call: Call, described: list[Any]) -> dict[Backend, list[Batch]]:
     shares: dict[Backend, list[Batch]] = {}
     for entries, layout, program in described:
-        batch = Batch(entries, Layout(layout), program_from(program))
+        batch = Batch(entries, Layout(layout), program_from(call.graph, program))
         shares.setdefault(next(b for b in _BACKENDS if b.accepts(call, batch)), []).append(batch)
     return shares
 
@@ -83,7 +83,7 @@ def gather(description: Any, described: list[Any]) -> Outputs:
     return _gather_entries(call)
 
 
-@functools.cache
+@per_graph
 def _ungathered(graph: Graph) -> Graph:
     new = Rewrite(graph).copy()
     head, inputs, _ = new.nodes[new.returns[0]]

@@ -1,8 +1,8 @@
 """Runs a call in stages, each a call of its own: so autograd, shards and devices need no more."""
 
-import functools
+import contextlib
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core import route
 from .._core.call import LIST, NUMBERS, Call, Outputs, interleaved
-from .._core.graph import LITERALS, TOTALS, Graph, Node
+from .._core.graph import LITERALS, TOTALS, Graph, Node, per_graph
 from .._core.native import native
 from .._core.private_torch import is_fake
 from .._core.rewrite import Rewrite
@@ -117,7 +117,7 @@ def _slabs(call: Call, count: int) -> list[Call]:
     ]
 
 
-@functools.cache
+@per_graph
 def _without(graph: Graph, idle: frozenset[int]) -> Graph:
     """A reduction of one element is an elementwise op, which needs no stage."""
     new = Rewrite(graph)
@@ -182,6 +182,16 @@ def _stages(call: Call, staging: Staging, rows: list[Any]) -> Progress:
     return [outputs[k] for k in range(len(graph.returns))]
 
 
+@contextlib.contextmanager
+def _without_autocast(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """A stage chooses its own precision, as the passes around it do."""
+    with contextlib.ExitStack() as stack:
+        for kind in {x.device.type for x in tensors}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
 def _applied(call: Call, node: Node, tensors: Sequence[Tensor]) -> list[Tensor]:
     """A user's function of a list. Entries whose keywords differ go to it apart."""
     name, *keywords = node.literal.split(",")
@@ -203,7 +213,8 @@ def _applied(call: Call, node: Node, tensors: Sequence[Tensor]) -> list[Tensor]:
     results = list(tensors)
     for values, entries in alike.items():
         given = [tensors[at] for at in entries]
-        found = STAGES[name](given, **dict(zip(keywords, values, strict=True)))
+        with _without_autocast(given):
+            found = STAGES[name](given, **dict(zip(keywords, values, strict=True)))
         if [getattr(x, "shape", None) for x in found] != [x.shape for x in given]:
             raise RuntimeError(f"foreach.{name}: a stage must return tensors of its input's shapes")
         for at, x in zip(entries, found, strict=True):

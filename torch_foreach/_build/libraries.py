@@ -25,6 +25,8 @@ if platform.machine() == "x86_64":
 _KERNELS = Path("cpu", "kernels")
 # Each of these folders is compiled as one file, as PyTorch's headers take most of their time.
 _JOINED = ("python", "plan", "dispatch", "routines", "compiler")
+_HEADERS = ["ATen", "c10", "torch", "pybind11", "sleef.h"]
+_SHARED = ".dylib" if sys.platform == "darwin" else ".so"
 _WARNINGS = [
     "-Wall",
     # GCC cannot see through c10::SmallVector, and Clang has no such warning.
@@ -40,6 +42,16 @@ class Library(NamedTuple):
     link_flags: list[str]
 
 
+def _folders(torch: Path, kind: str, names: list[str]) -> list[Path]:
+    """The `include` or `lib` folders that hold these files. A wheel has them all in the package,
+    but conda-forge's PyTorch, like a distribution's, leaves some or all to its prefix."""
+    prefixes = [*torch.resolve().parents, Path(sys.prefix), Path(sys.base_prefix)]
+    places = [prefix / kind for prefix in (torch, torch.with_name("pybind11"), *prefixes)]
+    found = [next((at for at in places if (at / name).exists()), places[0]) for name in names]
+    # Naming the system's own folder would upset the order in which the compiler searches it.
+    return [at for at in dict.fromkeys(places) if at in found and at.parent != Path("/usr")]
+
+
 def _flags(sources: Path, torch: Path) -> list[str]:
     return [
         toolchain.STANDARD,
@@ -50,7 +62,7 @@ def _flags(sources: Path, torch: Path) -> list[str]:
         "-fwrapv",  # integers wrap around, as they do in PyTorch
         f"-I{sources}",
         # As system headers, PyTorch's are exempt from our warnings.
-        f"-isystem{torch}/include",
+        *(f"-isystem{folder}" for folder in _folders(torch, "include", _HEADERS)),
         # Errors name their file, which need not say where the build ran.
         f"-ffile-prefix-map={sources}=csrc",
         f"-ffile-prefix-map={torch}=torch",
@@ -66,8 +78,16 @@ def kernel_flags(instruction_set: str, sources: Path, torch: Path) -> list[str]:
 
 def _linking(torch: Path, *names: str) -> list[str]:
     # No run path is needed, as `import torch` has loaded these.
-    flags = [f"-L{torch}/lib", *(f"-l{name}" for name in names)]
+    folders = _folders(torch, "lib", [f"lib{name}{_SHARED}" for name in names])
+    flags = [*(f"-L{folder}" for folder in folders), *(f"-l{name}" for name in names)]
     return [*flags, "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else flags
+
+
+def _has_own_sleef(torch: Path) -> bool:
+    """A wheel's libtorch_cpu holds Sleef. conda-forge's has it as a library beside it."""
+    name = f"libtorch_cpu{_SHARED}"
+    beside = [(at / name).resolve().parent for at in _folders(torch, "lib", [name])]
+    return not any((folder / f"libsleef{_SHARED}").exists() for folder in beside)
 
 
 def kernels(instruction_set: str, sources: Path, torch: Path) -> Library:
@@ -77,7 +97,7 @@ def kernels(instruction_set: str, sources: Path, torch: Path) -> Library:
         f"_kernels_{instruction_set}.so",  # cpu/library.cpp opens it by this name
         {path.stem: [path] for path in sorted((sources / _KERNELS).glob("*.cpp"))},
         flags + _WARNINGS,
-        _linking(torch, "torch_cpu"),
+        _linking(torch, "torch_cpu", *([] if _has_own_sleef(torch) else ["sleef"])),
     )
 
 
@@ -88,7 +108,9 @@ def module(sources: Path, torch: Path) -> Library:
         if not part.is_relative_to(_KERNELS):
             unit = part.parts[0] if part.parts[0] in _JOINED else "-".join(part.parts)
             units.setdefault(unit, []).append(path)
-    headers = [f"{torch}/include/torch/csrc/api/include", sysconfig.get_path("include")]
+    api = "torch/csrc/api/include"
+    homes = _folders(torch, "include", [api]) or [Path("/usr/include")]
+    headers = [homes[0] / api, sysconfig.get_path("include")]
     return Library(
         module_name(runpy.run_path(str(torch / "version.py"))["__version__"]),
         units,

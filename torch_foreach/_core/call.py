@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .graph import Graph, load
+from .graph import Graph, load, per_graph
 from .native import native
 from .private_torch import as_number
 from .program import Program, program_from
@@ -43,7 +43,7 @@ def spelled(forms: Iterable[Form]) -> str:
     return "".join([form.value for form in forms])
 
 
-@functools.cache
+@per_graph
 def tensor_arguments(graph: Graph, forms: Forms) -> tuple[list[int], list[int], list[int]]:
     """Of those that matter: the lists that are swept, lists of scalars, and single tensors."""
     lists = [a for a in graph.used if forms[a] is LIST]
@@ -92,7 +92,7 @@ class Call(NamedTuple):
         values = call.arguments(0) if self.entries else call.values
         pairs = zip(call.forms, call.values, values, strict=True)
         given = [own if form is HELD else value for form, value, own in pairs]
-        return program_from(native.program(self.graph.handle, *given))
+        return program_from(self.graph, native.program(self.graph.handle, *given))
 
     def part(self, positions: Sequence[int]) -> "Call":
         """The entries at these positions, which must ascend."""

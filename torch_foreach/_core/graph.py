@@ -1,9 +1,11 @@
 """Graphs as Python data. csrc/compiler/graph.h defines their text."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from .native import native
 from .table import OPS, REDUCTION
@@ -13,6 +15,13 @@ LITERALS = ("int", "float", "bool")
 TOTALS = ("list_sum", "list_max")
 STAGED = ("along", "size", *TOTALS, "stage")  # see stages.py
 ATTRIBUTES = ("dims", "keepdim", "stack", "total", "format", "ordered")
+MAX_ARGUMENTS, MAX_NODES = 64, 4096  # kMaxArguments and kMaxNodes in C++
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class FuseError(RuntimeError):
+    """A function does something that cannot be fused."""
 
 
 class Node(NamedTuple):
@@ -63,6 +72,7 @@ class Graph:
     returns: list[int] = field(default_factory=list)
     writes: dict[int, int] = field(default_factory=dict)  # argument -> node
     attributes: dict[str, list[str]] = field(default_factory=dict)
+    derived: dict[Any, Any] = field(default_factory=dict, repr=False)  # see `per_graph`
 
     def role(self, argument: int) -> str:
         return self.nodes[self.arguments[argument]].head
@@ -73,6 +83,14 @@ class Graph:
 
     def label(self, argument: int, entry: int) -> str:
         return f"foreach.{self.name}: {self.names[argument]}[{entry}]"
+
+    def selects(self, index: int) -> bool:
+        """Whether a node may be a reduction that gives one of its elements, or the size of one."""
+        head, inputs, _ = self.nodes[index]
+        if head != "norm":
+            return head in ("min", "max")
+        order = self.nodes[inputs[1]]
+        return order.head not in LITERALS or math.isinf(order.number)
 
     @functools.cached_property
     def reduces(self) -> bool:
@@ -119,8 +137,29 @@ class Graph:
         return [a for a, node in enumerate(self.arguments) if node in live or a in self.writes]
 
 
-@functools.cache
+def per_graph(function: F) -> F:
+    """Caches a function of a graph in that graph, so that dropping it frees the results too."""
+
+    @functools.wraps(function)
+    def cached(graph: Graph, *args: Any) -> Any:
+        try:
+            return graph.derived[function, args]
+        except KeyError:
+            pass
+        return graph.derived.setdefault((function, args), function(graph, *args))
+
+    return cast(F, cached)
+
+
+_ALIVE: "weakref.WeakValueDictionary[str, Graph]" = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(256)  # see Note [Who keeps a graph]
 def load(text: str) -> Graph:
+    return _ALIVE.get(text) or _ALIVE.setdefault(text, _parsed(text))
+
+
+def _parsed(text: str) -> Graph:
     graph = Graph(text, native.graph(text))  # the engine refuses malformed text
     for statement in text.split(";"):
         if not statement.strip():
@@ -194,6 +233,17 @@ class Builder:
             if index in live or node.head in ROLES:
                 statements.append([node.head, node.literal, *(position[i] for i in node.inputs)])
                 position[index] = str(len(position))
+        outputs = sum(head == "return" for head, _ in sinks)
+        self._check_size(outputs + sum(node.head in ROLES for node in self.nodes), len(position))
         statements += ([head, *(position[i] for i in nodes)] for head, nodes in sinks)
         statements += ([head, *words] for head, words in (attributes or {}).items())
         return load("; ".join(" ".join(filter(None, words)) for words in statements))
+
+    def _check_size(self, ports: int, nodes: int) -> None:
+        if ports > MAX_ARGUMENTS:
+            raise FuseError(
+                f"cannot fuse {self.name}: it has more than {MAX_ARGUMENTS} arguments and results, "
+                "counting the values that one of its stages takes from earlier ones"
+            )
+        if nodes > MAX_NODES:
+            raise FuseError(f"cannot fuse {self.name}: it has more than {MAX_NODES} operations")

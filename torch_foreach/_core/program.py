@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .graph import Graph, per_graph
+from .native import native
 from .table import OPS, REDUCTION
 
 
@@ -53,20 +55,18 @@ class Program(NamedTuple):
     sinks: list[Sink]
     scalar_sinks: list[Sink]  # those that no pass stores
     node_types: list[torch.dtype]
-    handle: object
+    handle: int  # among the programs of its graph
 
 
-_KNOWN: dict[int, Program] = {}  # by the identity of the engine's description, which it keeps
-
-
-def program_from(description: Any) -> Program | None:
-    if description is not None and id(description) not in _KNOWN:
-        rows, scalars, passes, ends, types, handle = description
-        values = [Value(op, i, getattr(torch, t), Level(at), *rest) for op, i, t, at, *rest in rows]
-        sinks = [Sink(value, getattr(torch, dtype), *place) for value, dtype, *place in ends]
-        stores = [sink for sink in sinks if values[sink.value].is_swept]
-        passes = [Pass(values, own, stores if own is passes[-1] else []) for own in passes]
-        types = [getattr(torch, dtype) for dtype in types]
-        others = [sink for sink in sinks if sink not in stores]
-        _KNOWN[id(description)] = Program(values, scalars, passes, sinks, others, types, handle)
-    return _KNOWN.get(id(description))
+@per_graph
+def program_from(graph: Graph, handle: int | None) -> Program | None:
+    if handle is None:
+        return None
+    rows, scalars, passes, ends, types = native.describe_program(graph.handle, handle)
+    values = [Value(op, i, getattr(torch, t), Level(at), *rest) for op, i, t, at, *rest in rows]
+    sinks = [Sink(value, getattr(torch, dtype), *place) for value, dtype, *place in ends]
+    stores = [sink for sink in sinks if values[sink.value].is_swept]
+    passes = [Pass(values, own, stores if own is passes[-1] else []) for own in passes]
+    types = [getattr(torch, dtype) for dtype in types]
+    others = [sink for sink in sinks if sink not in stores]
+    return Program(values, scalars, passes, sinks, others, types, handle)

@@ -1,9 +1,8 @@
 """The one way to make a graph from another."""
 
-import functools
 from collections.abc import Callable, Iterable
 
-from .graph import ROLES, Builder, Graph, Node
+from .graph import ROLES, Builder, Graph, Node, per_graph
 
 # Takes a node's index, and the node with its new inputs. Gives what replaces it, or None.
 Replace = Callable[[int, Node], int | None]
@@ -46,14 +45,14 @@ class Rewrite(Builder):
         )
 
 
-@functools.cache
+@per_graph
 def as_returning(graph: Graph) -> Graph:
     """The graph with each write turned into one more output, in its destination's dtype."""
     new = Rewrite(graph).copy()
     return new.result([*new.returns, *(new.add("like", *write) for write in new.writes)], ())
 
 
-@functools.cache
+@per_graph
 def only(graph: Graph, writes: bool) -> Graph:
     """The graph with its writes alone, or its outputs alone."""
     new = Rewrite(graph).copy()

@@ -2,7 +2,8 @@
 
 A call of the engine sweeps one shape. So a value is kept in a tensor between calls if it is a
 reduction over some dimensions, or is needed at another shape than its own. Values of the sweep's
-own shape are computed again wherever they are needed, so nothing of that size is kept.
+own shape are computed again wherever they are needed, so nothing of that size is kept,
+unless autograd or a transform must find a maximum among its values.
 """
 
 import math
@@ -109,38 +110,49 @@ def idle_reductions(
 
 
 class _Cutter:
-    def __init__(self, graph: Graph, kinds: list[Kind], dtypes: Sequence[Any]) -> None:
+    def __init__(
+        self, graph: Graph, kinds: list[Kind], dtypes: Sequence[Any], is_tracked: bool
+    ) -> None:
         self.graph, self.nodes, self.kinds, self.dtypes = graph, graph.nodes, kinds, dtypes
+        self.is_tracked = is_tracked
         self.kept: dict[int, Kind] = {}  # with the shape that is swept for each
-        self.seen: set[tuple[int, Kind, bool]] = set()
+        self.needs: list[set[tuple[Kind, bool]]] = [set() for _ in graph.nodes]
 
     def need(self, index: int, sweep: Kind, may_reduce: bool = False) -> None:
-        """Finds what must be kept, for this value to be had in such a sweep."""
+        """This value must be had in such a sweep."""
+        self.needs[index].add((sweep, may_reduce))
+
+    def fits(self, index: int, sweep: Kind, may_reduce: bool) -> bool:
         node = self.nodes[index]
-        if (index, sweep, may_reduce) in self.seen or not node.inputs:
-            return
-        self.seen.add((index, sweep, may_reduce))
-        is_free = node.head in ("widen", "assign")  # which only give a dtype
         if node.reduces:
-            fits = may_reduce and self.kinds[node.inputs[0]] == sweep
-        else:
-            fits = node.head not in STAGED and (is_free or self.kinds[index] in (None, sweep))
-        if not fits:
-            return self.keep(index)
-        for source in node.inputs:
-            self.need(source, sweep, may_reduce)
+            return may_reduce and self.kinds[node.inputs[0]] == sweep
+        is_free = node.head in ("widen", "assign")  # which only give a dtype
+        return node.head not in STAGED and (is_free or self.kinds[index] in (None, sweep))
+
+    def meet_needs(self) -> None:
+        """Finds what must be kept. A node's needs all come from later ones."""
+        for index, node in reversed(list(enumerate(self.nodes))):
+            for need in self.needs[index] if node.inputs else ():
+                if self.fits(index, *need):
+                    for source in node.inputs:
+                        self.need(source, *need)
+                else:
+                    self.keep(index)
 
     def keep(self, index: int) -> None:
-        node = self.nodes[index]
-        if index in self.kept:
-            return
-        own = self.nodes[node.inputs[0]] if node.head == "along" else node
-        self.kept[index] = sweep = self.kinds[own.inputs[0] if own.reduces else index]
-        if node.head in (*TOTALS, "stage"):
-            self.keep(node.inputs[0])
-        elif node.head != "size":
-            for source in own.inputs:
-                self.need(source, sweep)
+        pending = [index]
+        while pending and (index := pending.pop()) not in self.kept:
+            node = self.nodes[index]
+            at = node.inputs[0] if node.head == "along" else index
+            own = self.nodes[at]
+            self.kept[index] = sweep = self.kinds[own.inputs[0] if own.reduces else index]
+            if node.head in (*TOTALS, "stage"):
+                pending.append(node.inputs[0])
+            elif node.head != "size":
+                for source in own.inputs:
+                    self.need(source, sweep)
+                if self.is_tracked and self.graph.selects(at) and self.nodes[own.inputs[0]].inputs:
+                    pending.append(own.inputs[0])  # see Note [Finding the maximum again]
 
     def cone(self, roots: Iterable[int], own: Sequence[int] = ()) -> set[int]:
         """What a call for these values computes or takes. It computes `own`, though kept."""
@@ -156,6 +168,7 @@ class _Cutter:
         returns = [self.graph.returns[k] for k in outputs]
         cone, new = self.cone([*keeps, *returns, *writes.values()], keeps), Rewrite(self.graph)
         takes: list[int] = []
+        wide: dict[int, int] = {}  # the arguments that hold narrow values in float32
         over: dict[str, list[str]] = {}
 
         def taken(index: int) -> int:
@@ -163,6 +176,7 @@ class _Cutter:
             value = new.add("list" if self.kinds[index] else "scalar", literal=f"kept{index}")
             if not self.is_widened(index):
                 return value
+            wide[index] = value
             dtype = str(self.dtypes[index]).removeprefix("torch.")
             return new.add("assign", value, new.add("to", value, literal=dtype))
 
@@ -177,7 +191,7 @@ class _Cutter:
                 return new.moved[index]
             inputs = [new.moved[i] for i in node.inputs]
             if node.reduces and self.is_widened(index):
-                inputs[0] = new.add("widen", inputs[0])
+                inputs[0] = wide.get(node.inputs[0]) or new.add("widen", inputs[0])
             value = new.add(node.head, *inputs, literal=node.literal)
             return new.add("widen", value) if self.is_widened(index) and not node.reduces else value
 
@@ -220,7 +234,9 @@ def _elements(kind: Kind) -> int:
     return -1 if kind is None else sum(map(math.prod, kind))
 
 
-def cut(graph: Graph, shapes: list[list[Shape | None]], dtypes: Sequence[Any]) -> list[Stage]:
+def cut(
+    graph: Graph, shapes: list[list[Shape | None]], dtypes: Sequence[Any], is_tracked: bool
+) -> list[Stage]:
     """For entries with these shapes of the nodes, and dtypes where all entries agree on them."""
     kinds: list[Any] = [None if row[0] is None else row for row in zip(*shapes, strict=True)]
     targets = {a: kinds[graph.arguments[0 if a in graph.packable else a]] for a in graph.writes}
@@ -228,7 +244,7 @@ def cut(graph: Graph, shapes: list[list[Shape | None]], dtypes: Sequence[Any]) -
     main = max([*targets.values(), *returned], key=_elements)
     outputs: dict[Kind, list[int]] = {main: []}
     writes: dict[Kind, dict[int, int]] = {main: {}}
-    cutter = _Cutter(graph, kinds, dtypes)
+    cutter = _Cutter(graph, kinds, dtypes, is_tracked)
     # Random numbers follow the order of a sweep, which is another in a reduction along dimensions.
     for index in reachable(
         graph.nodes, [i for i, n in enumerate(graph.nodes) if n.head == "along"]
@@ -244,6 +260,7 @@ def cut(graph: Graph, shapes: list[list[Shape | None]], dtypes: Sequence[Any]) -
         writes.setdefault(targets[a] or main, {})[a] = node
         # Smaller tensors are written last, from values that were kept before anything was.
         cutter.need(node, main, True) if (targets[a] or main) == main else cutter.keep(node)
+    cutter.meet_needs()
 
     stages = cutter.keeping_stages()
     stages += [(cutter.stage([], own, {}), kind) for kind, own in outputs.items() if kind != main]

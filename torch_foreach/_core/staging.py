@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .call import NUMBER, Call
+from .graph import Graph, per_graph
+from .private_torch import in_forward_mode, in_func_transform
 from .stages import Shape, Stage, cut, idle_reductions, shapes_in
 
 _MOST_KNOWN = 256
@@ -18,7 +20,19 @@ class Staging(NamedTuple):
     idle: dict[Any, frozenset[int]]  # likewise; empty if no entry has an idle reduction
 
 
-_KNOWN: dict[Any, Staging] = {}
+@per_graph
+def _known(graph: Graph) -> dict[Any, Staging]:
+    return {}
+
+
+def _is_tracked(call: Call) -> bool:
+    """Whether autograd or a transform sees it. Those may hand any one stage to PyTorch."""
+    if in_func_transform() or in_forward_mode():
+        return True
+    values = (value if isinstance(value, (list, tuple)) else [value] for value in call.values)
+    return torch.is_grad_enabled() and any(
+        getattr(x, "requires_grad", False) for own in values for x in own
+    )
 
 
 def staging_of(call: Call) -> tuple[Staging, list[Any]]:
@@ -32,16 +46,17 @@ def staging_of(call: Call) -> tuple[Staging, list[Any]]:
         distinct = tuple(dict.fromkeys(rows))
     dtypes = list(zip(*[map(_DTYPE, xs) for xs in lists], strict=True)) or [()]
     numbers = [type(x) for form, x in zip(call.forms, call.values, strict=True) if form is NUMBER]
-    key = call.text, call.forms, distinct, frozenset(dtypes), *numbers, torch.get_default_dtype()
-    staging = _KNOWN.get(key)
+    known, is_tracked = _known(call.graph), _is_tracked(call)
+    key = call.forms, distinct, frozenset(dtypes), *numbers, torch.get_default_dtype(), is_tracked
+    staging = known.get(key)
     if staging is None:
-        if len(_KNOWN) == _MOST_KNOWN:
-            _KNOWN.clear()
+        if len(known) == _MOST_KNOWN:
+            known.clear()
         shapes = {row: _shapes(call, row, rows.index(row)) for row in distinct}
         types = _dtypes(call, dtypes)
-        stages = cut(call.graph, [*shapes.values()], types)
+        stages = cut(call.graph, [*shapes.values()], types, is_tracked)
         idle = {row: idle_reductions(call.graph, own, types) for row, own in shapes.items()}
-        staging = _KNOWN[key] = Staging(stages, shapes, idle if any(idle.values()) else {})
+        staging = known[key] = Staging(stages, shapes, idle if any(idle.values()) else {})
     return staging, rows
 
 

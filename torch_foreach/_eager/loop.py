@@ -1,6 +1,7 @@
 """Runs a call entry by entry, and rehearses an entry so that it cannot fail half way."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import zip_longest
 from typing import Any
 
@@ -8,13 +9,24 @@ import torch
 from torch import Tensor
 
 from .._core.call import Call, Outputs
+from .._core.graph import Graph, per_graph
+from .._core.native import native
 from .._core.private_torch import has_values, is_fake
 from .evaluate import evaluate, evaluate_in_order
 
 # From an entry's arguments: what tells it from other entries, and a way to make its stand-ins.
 StandIns = Callable[[list[Any]], tuple[Hashable, Callable[[], list[Any]]]]
 
-_REHEARSED: set[Hashable] = set()
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """PyTorch's order of additions, and which elements it vectorises, follow its thread count."""
+    count = torch.get_num_threads()
+    try:
+        native.limit_threads(1)
+        yield
+    finally:
+        native.limit_threads(count)
 
 
 def _run_entry(call: Call, position: int, arguments: list[Any]) -> list[Tensor]:
@@ -24,7 +36,8 @@ def _run_entry(call: Call, position: int, arguments: list[Any]) -> list[Tensor]:
         return []  # a tracer has nothing to learn from it
     try:
         is_ordered = entry in call.aliased and "ordered" in graph.attributes
-        return (evaluate_in_order if is_ordered else evaluate)(graph, arguments)
+        with _on_one_thread() if graph.reduces or is_ordered else nullcontext():
+            return (evaluate_in_order if is_ordered else evaluate)(graph, arguments)
     except (RuntimeError, TypeError, IndexError) as error:
         if error.args and isinstance(error.args[0], str):
             error.args = (f"foreach.{graph.name}: entry {entry}: {error.args[0]}", *error.args[1:])
@@ -62,6 +75,11 @@ def _miniatures(arguments: list[Any]) -> tuple[Hashable, Callable[[], list[Any]]
     return kinds, lambda: list(map(_miniature, arguments, small))
 
 
+@per_graph
+def _rehearsed(graph: Graph) -> set[Hashable]:
+    return set()
+
+
 def rehearse(call: Call, position: int, stand_ins: StandIns = _miniatures) -> None:
     """Raises what PyTorch would for the entry, with nothing written. Each kind runs only once."""
     arguments = call.arguments(position)
@@ -69,6 +87,6 @@ def rehearse(call: Call, position: int, stand_ins: StandIns = _miniatures) -> No
         arguments[a] = arguments[0] if arguments[a].dtype == torch.uint8 else arguments[a]
     if all(is_rehearsable(x) for x in arguments if isinstance(x, Tensor)):
         kinds, make = stand_ins(arguments)
-        if (call.text, kinds) not in _REHEARSED:
+        if kinds not in _rehearsed(call.graph):
             _run_entry(call, position, make())
-            _REHEARSED.add((call.text, kinds))
+            _rehearsed(call.graph).add(kinds)

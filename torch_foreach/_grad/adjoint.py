@@ -1,13 +1,12 @@
 """Differentiates a graph into another graph, backward or forward, with the derivative table."""
 
-import functools
 import math
 from typing import NamedTuple
 
 import torch
 
-from .._core.call import LIST, Forms
-from .._core.graph import LITERALS, ROLES, Graph, Node, reachable
+from .._core.call import LIST, NUMERIC, Forms
+from .._core.graph import LITERALS, ROLES, Graph, Node, per_graph, reachable
 from .._core.rewrite import Rewrite
 from .._tracing.symbol import Symbol, apply
 from .derivatives import RULES
@@ -30,7 +29,7 @@ class _Simplifier(Rewrite):
         return super().add(head, *inputs, literal=literal)
 
 
-@functools.cache
+@per_graph
 def with_numbers(graph: Graph, numbers: tuple[tuple[int, float], ...]) -> Graph:
     """The graph with these scalar arguments fixed, which lets its derivative take shortcuts."""
     new = Rewrite(graph)
@@ -53,7 +52,7 @@ def per_element(graph: Graph, forms: Forms) -> list[bool]:
     return flags
 
 
-@functools.cache
+@per_graph
 def _active(graph: Graph, wanted: frozenset[int]) -> set[int]:
     """The nodes that depend differentiably on these arguments."""
     active = {graph.arguments[a] for a in wanted}
@@ -78,6 +77,17 @@ def shaped_by(graph: Graph, node: int) -> set[int]:
     return {a for a, argument in enumerate(graph.arguments) if argument in found}
 
 
+# Note [Finding the maximum again]
+# Its derivative looks for the elements that equal it, so both must have been rounded alike. The
+# kernels and PyTorch's ops round a formula differently, and an output is rounded once more. So the
+# maximum of a formula is computed again beside it, and a staged call stores the formula's values.
+def _may_be_saved(graph: Graph, index: int) -> bool:
+    node = graph.nodes[index]
+    if graph.selects(index):
+        return graph.nodes[node.inputs[0]].head in ROLES
+    return node.head not in LITERALS
+
+
 class _Differentiation:
     def __init__(self, graph: Graph, forms: Forms, wanted: frozenset[int]) -> None:
         new = self.builder = _Simplifier(graph)
@@ -86,7 +96,7 @@ class _Differentiation:
         new.nodes = [node._replace(head=node.head.replace("list", "operand")) for node in new.nodes]
         # Rules read an output where it was saved, and do not compute it again.
         saved = {node: self.declare("result", node).node for node in graph.returns}
-        new.copy(lambda index, node: None if node.head in LITERALS else saved.get(index))
+        new.copy(lambda index, node: saved.get(index) if _may_be_saved(graph, index) else None)
         self.graph, self.values = graph, {i: Symbol(new, node) for i, node in new.moved.items()}
         self.active = _active(graph, wanted)
 
@@ -113,7 +123,7 @@ def _accumulate(totals: dict[int, Symbol], node: int, term: Symbol) -> None:
     totals[node] = totals[node] + term if node in totals else term
 
 
-@functools.cache
+@per_graph
 def backward(graph: Graph, forms: Forms, wanted: frozenset[int], seeded: frozenset[int]) -> Derived:
     """Gradients of the `wanted` arguments, from those of the `seeded` outputs.
 
@@ -137,7 +147,16 @@ def backward(graph: Graph, forms: Forms, wanted: frozenset[int], seeded: frozens
     return work.finish({a: adjoints[graph.arguments[a]] for a in found})
 
 
-@functools.cache
+def tensors_in(forms: Forms) -> frozenset[int]:
+    return frozenset(a for a, form in enumerate(forms) if form not in NUMERIC)
+
+
+def whole_backward(graph: Graph, forms: Forms) -> Derived:
+    """The largest that a call with these forms can need."""
+    return backward(graph, forms, tensors_in(forms), frozenset(range(len(graph.returns))))
+
+
+@per_graph
 def forward(graph: Graph, forms: Forms, wanted: frozenset[int]) -> Derived:
     """Tangents of the outputs, from those of the `wanted` arguments. Every argument has a seed."""
     work = _Differentiation(graph, forms, wanted)
@@ -164,7 +183,7 @@ def forward(graph: Graph, forms: Forms, wanted: frozenset[int]) -> Derived:
     )
 
 
-@functools.cache
+@per_graph
 def split_reductions(graph: Graph, dims: tuple[int, ...]) -> tuple[list[Graph], Graph]:
     """Gives each reduction a graph of its own, over `dims`, for a rule of such a reduction.
 

@@ -1,6 +1,5 @@
 """Runs a call under autograd: in-place ones become a pure call and an overwrite."""
 
-import functools
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from .._core.call import LIST, NUMERIC, SEQUENCES, Call, Forms, Outputs, interleaved
 from .._core.explain import note_handover
-from .._core.graph import Graph
+from .._core.graph import FuseError, Graph, per_graph
 from .._core.native import native
 from .._core.private_torch import (
     in_forward_mode,
@@ -64,12 +63,29 @@ def check_destinations(graph: Graph, values: list[Any]) -> None:
                 )
 
 
-@functools.cache
+@per_graph
 def _sweeps(graph: Graph, forms: Forms) -> int:
     elementwise = adjoint.per_element(graph, forms)
     reductions = sum(node.reduces for node in graph.nodes)
     sinks = [*graph.returns, *graph.writes.values()]
     return reductions + sum(elementwise[n] and not graph.nodes[n].reduces for n in sinks)
+
+
+@per_graph
+def _has_room(graph: Graph, forms: Forms, pushes_forward: bool) -> bool:
+    """Whether its derivatives, which are larger than it, are within the limits of a graph."""
+    try:
+        pure = as_returning(graph) if graph.writes else graph
+        derived = [adjoint.whole_backward(pure, forms)]
+        derived += (
+            [adjoint.forward(pure, forms, adjoint.tensors_in(forms))] if pushes_forward else []
+        )
+        for each in derived:
+            if each.graph and graph.dims is not None:
+                adjoint.split_reductions(each.graph, tuple(graph.dims))
+    except FuseError:
+        return False
+    return True
 
 
 def _has_complex_or_sparse(call: Call) -> bool:
@@ -93,14 +109,15 @@ def _reason_to_hand_over(call: Call) -> str | None:
             return "the gradient of several results that broadcast"
     if call.aliased and "ordered" in call.graph.attributes:
         return "its tensors share memory with each other"
+    if not _has_room(call.graph, call.forms, in_forward_mode() or in_func_transform()):
+        return "its derivative is too large to fuse"
     return None
 
 
 def _in_place(call: Call) -> Outputs:
     graph, pure, inputs = call.graph, as_returning(call.graph), list(call.values)
     targets = list(chain.from_iterable(inputs[argument] for argument in graph.writes))
-    everything = frozenset(range(len(inputs))), frozenset(range(len(pure.returns)))
-    backward = adjoint.backward(pure, call.forms, *everything).graph
+    backward = adjoint.whole_backward(pure, call.forms).graph
     # What backward will read must not share a count of versions with what is about to be written.
     written = set(map(memory_of, targets))
     for a, form in enumerate(call.forms):

@@ -1,18 +1,17 @@
 """Reductions under `vmap`: over all of each member of a batch is over some dimensions of it all."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .._core.call import LIST, NUMERIC, Call
-from .._core.graph import Graph
+from .._core.graph import Graph, per_graph
 from .._core.rewrite import Rewrite
 from .._core.route import run
 
 
-@functools.cache
+@per_graph
 def _over_members(graph: Graph) -> Graph | None:
     """For tensors with the batch in front, which are flat after that unless it has `dims`."""
     ops = [node for node in graph.nodes if node.inputs and node.head not in ("widen", "isfinite")]

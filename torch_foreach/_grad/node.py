@@ -83,7 +83,7 @@ class Outline:
         return adjoint.with_numbers(self.graph, fixed)
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _positions(flags: tuple[Any, ...]) -> frozenset[int]:
     return frozenset(i for i, flag in enumerate(flags) if flag)
 
@@ -305,6 +305,8 @@ def _batches_by_broadcasting(call: Outline, dims: Sequence[Any], tensors: Sequen
 
 def _joined(gradients: list[Tensor | None], is_vector: bool) -> Tensor | None:
     """The gradient of a tensor of scalars, from that of each entry."""
+    # A reduction over some dimensions leaves a share of an entry's gradient in each group.
+    gradients = [g.sum() if g is not None and g.dim() else g for g in gradients]
     found = [gradient for gradient in gradients if gradient is not None]
     if not found or not is_vector:
         return torch.stack([g.to(found[0].device) for g in found]).sum() if found else None

@@ -32,10 +32,10 @@ class _Shape:
     def __getitem__(self, index: Any) -> Symbol:
         return _size(self._x, index if type(index) is int else ...)
 
-    def __iter__(self) -> Any:
+    def __iter__(self, *other: Any) -> Any:
         refuse("a shape as a whole; use .shape[i], .ndim or .numel()")
 
-    __len__ = __iter__
+    __len__ = __eq__ = __iter__
 
 
 def _uniform(x: Symbol) -> Any:

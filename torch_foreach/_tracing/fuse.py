@@ -18,8 +18,8 @@ from .._core.staging import staging_of
 from . import captures
 from .beyond import ENTRY, SEED
 from .listing import Listing, listing
-from .symbol import FuseError, Symbol
-from .trace import SYMBOLIC, Slot, Traced, call_with, trace, with_scalar_maths
+from .symbol import FuseError, Symbol, refuse
+from .trace import SYMBOLIC, Slot, Traced, call_with, check_reach, for_symbols, name_of, trace
 
 VARIANT_TYPES = (bool, str, type(None), torch.dtype)
 
@@ -44,6 +44,7 @@ class _Variants:
         self.function, self.is_ours, self.finish = function, is_ours, finish
         self.capturer = watched  # the function whose captured values matter, if any
         self.traces: dict[Any, Any] = {}  # by slots, and for the engine by `_flat_key`
+        self.checked: dict[Any, Traced] = {}  # the last trace of each that was seen to repeat
         self.paths: tuple[captures.Path, ...] | None = None
         self.watched: list[tuple[Callable[[], Any], Any]] | None = None if watched else []
         self.lifts = False
@@ -68,11 +69,31 @@ class _Variants:
         traces = self.current() if traces is None else traces
         traced = traces.get(slots)
         if traced is None:
-            traced = trace(self.function, slots, self.is_ours, self.lifts)
+            traced = self._trace(slots)
             variant = {name: value for name, value in slots if name and value is not SYMBOLIC}
             traced = traces[slots] = traced._replace(graph=self.finish(traced.graph, variant))
             self.has_stages |= traced.graph.is_staged
         return traced
+
+    def _trace(self, slots: tuple[Slot, ...]) -> Traced:
+        """One run of the body stands for a run on each entry, so a second must do the same."""
+        traced = trace(self.function, slots, self.is_ours, self.lifts)
+        if self.capturer is None or _same(traced, self.checked.get(slots)):
+            return traced
+        check_reach(self.capturer)
+        may_differ = self.watched is None or any(read() is not x for read, x in self.watched)
+        if may_differ and not _same(traced, trace(self.function, slots, self.is_ours, self.lifts)):
+            refuse(
+                f"{name_of(self.function)}: it reads a value that changes each time, such as a "
+                "clock or a counter; pass that as a keyword"
+            )
+        self.checked[slots] = traced
+        return traced
+
+
+def _same(traced: Traced, other: Traced | None) -> bool:
+    """As text, which tells 0.0 from -0.0, and finds NaN equal to itself."""
+    return other is not None and traced.graph is other.graph and repr(traced[1:]) == repr(other[1:])
 
 
 # To the Dynamo of torch 2.11 a function is a constant, but an object is not.
@@ -209,7 +230,7 @@ def _wrap(function: Callable[..., Any], is_ours: bool, capturer: Any, finish: Fi
     def run_slowly(traces: dict[Any, Any], lists: tuple[Any, ...], scalars: dict[str, Any]) -> Any:
         slots, values = _split(lists, scalars)
         if Symbol in map(type, values):  # a call from another fused function
-            return with_scalar_maths(function)(*lists, **scalars)
+            return for_symbols(function)(*lists, **scalars)
         traced = variants.get(slots, traces)
         # The engine returns no tuple of one, and makes none of the checks in `_run_indirectly`.
         is_tuple_of_one = traced.packing == "tuple" and len(traced.graph.returns) <= 1

@@ -2,30 +2,52 @@
 
 import functools
 import numbers
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
-from .._core.graph import LITERALS, Builder
+from .._core.graph import LITERALS, MAX_NODES, Builder
+from .._core.graph import FuseError as FuseError
 from .._core.table import ELEMENTWISE, OPS, PUBLIC, REDUCTION, Op
+from . import questions
 
-
-class FuseError(RuntimeError):
-    """A function does something that cannot be fused."""
+TYPE_TEST = "a test of a type; select the variant with a keyword-only bool or str"
+_DTYPE_TEST = "a test on a dtype; select the variant with a keyword-only bool or str"
 
 
 def refuse(what: str) -> NoReturn:
     """Raises, pointing at the innermost line that is neither ours nor PyTorch's."""
     libraries = tuple(str(Path(file).parent) + "/" for file in (__file__, torch.__file__))
     frames = [f for f in traceback.extract_stack() if not f.filename.startswith(libraries)]
-    where = f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+    refuse_at(what, frames[-1] if frames else None)
+
+
+def refuse_at(what: str, frame: traceback.FrameSummary | None) -> NoReturn:
+    where = f"\n  {frame.filename}:{frame.lineno}: {frame.line}" if frame else ""
     raise FuseError(f"cannot fuse {what}{where}")
 
 
-class Recorder(Builder):
+class Tracer(Builder):
+    """Builds the graph of a function while it runs."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # See Note [Open questions].
+        self.questions: dict[questions.Place, tuple[str, traceback.FrameSummary]] = {}
+
+    def add(self, head: str, *inputs: int, literal: str = "") -> int:
+        node = super().add(head, *inputs, literal=literal)
+        if node >= MAX_NODES:
+            refuse(f"{self.name}: it has more than {MAX_NODES} operations")
+        return node
+
+
+class Recorder(Tracer):
     """Builds the graph of a user's function, which is `ordered`.
 
     A graph reads everything before it writes, but a plain function sees its own write to one
@@ -48,11 +70,14 @@ class Recorder(Builder):
 class DTypeOf:
     """`x.dtype`. One trace serves every dtype, so it can only be passed to `.to()`."""
 
-    def __init__(self, symbol: "Symbol") -> None:
-        self.node = symbol.peek()
+    def __init__(self, symbol: "Symbol", place: questions.Place) -> None:
+        self.node, self.place = symbol.peek(), place
 
     def __eq__(self, other: object) -> NoReturn:
-        refuse("a test on a dtype; select the variant with a keyword-only bool or str")
+        refuse(_DTYPE_TEST)
+
+    def __str__(self) -> NoReturn:
+        refuse(_DTYPE_TEST)
 
     def __getattr__(self, name: str) -> NoReturn:
         refuse(f"dtype.{name}")
@@ -144,6 +169,8 @@ class Symbol:
         else:
             other = dtype.node if isinstance(dtype, DTypeOf) else dtype.peek()
             node = self.builder.add("as", self.node, other)
+        if isinstance(dtype, DTypeOf):
+            self._close(dtype.place)
         converted = Symbol(self.builder, node)
         if not copy:
             converted._twins = self._twins
@@ -152,12 +179,38 @@ class Symbol:
 
     @property
     def dtype(self) -> DTypeOf:
-        return DTypeOf(self)
+        frame = sys._getframe(1)
+        if questions.users_frame(frame) and questions.tests_identity(frame):
+            self._open(frame, _DTYPE_TEST)
+        return DTypeOf(self, questions.place_of(frame))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        frame = sys._getframe(1)
+        if frame.f_code is torch.is_tensor.__code__:
+            return refuse(TYPE_TEST) if self.is_number else torch.Tensor
+        if asking := questions.users_frame(frame):
+            self._open(asking, TYPE_TEST)
+        return Symbol
+
+    def _open(self, frame: FrameType, what: str) -> None:
+        if isinstance(self.builder, Tracer):
+            line = traceback.FrameSummary(
+                frame.f_code.co_filename, frame.f_lineno, "", lookup_line=False
+            )
+            self.builder.questions[questions.place_of(frame)] = what, line
+
+    def _close(self, place: questions.Place) -> None:
+        if isinstance(self.builder, Tracer):
+            self.builder.questions.pop(place, None)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        for x in (*args, *(kwargs or {}).values()):
+            if isinstance(x, Symbol):
+                x._close(questions.place_of(sys._getframe(1)))
         name = function.__name__.removeprefix("special_").removeprefix("linalg_")
         return _call(name, *args, **(kwargs or {}))
 
@@ -189,7 +242,7 @@ class Symbol:
     __int__ = __index__ = __float__
 
     def __hash__(self) -> int:
-        return id(self)
+        return refuse("a lookup by a value, in a set or a dict") if self.is_number else id(self)
 
     # The operators are added below. These lines tell a type checker.
     __add__: Any

@@ -4,16 +4,18 @@ import functools
 import inspect
 import math
 import types
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .._core.graph import ROLES, Builder, Graph
+from .._core.graph import MAX_ARGUMENTS, ROLES, Graph
+from . import captures, libraries
 from .beyond import ENTRY, SEED
-from .symbol import Recorder, Symbol, apply, refuse
+from .questions import is_library
+from .symbol import TYPE_TEST, Recorder, Symbol, Tracer, apply, refuse, refuse_at
 
-MAX_ARGUMENTS, MAX_NODES = 64, 4096  # kMaxArguments and kMaxNodes in C++
 SYMBOLIC = Ellipsis  # marks an argument that is a list or a scalar, and selects no variant
 
 Slot = tuple[str | None, Any]  # an argument's keyword, if any, and SYMBOLIC or its value
@@ -36,7 +38,8 @@ class _LiftingRecorder(Recorder):
         self.numbers: dict[int, Any] = {}  # by node
 
     def number(self, value: bool | int | float) -> int:
-        if type(value) is not float and -1 <= value <= 2:
+        is_small = type(value) is not float and -1 <= value <= 2
+        if is_small or len(self.numbers) == MAX_ARGUMENTS:
             return super().number(value)
         node = self.add("scalar", literal="captured")
         self.numbers[node] = value
@@ -68,21 +71,71 @@ _MATH_NAMES = "sqrt exp expm1 log log2 log10 log1p sin cos tan tanh erf pow floo
 _MATH = {name: _on_symbols(getattr(math, name), name) for name in _MATH_NAMES.split()}
 _SUBSTITUTES = {id(getattr(math, name)): function for name, function in _MATH.items()}
 _SUBSTITUTES[id(math)] = types.SimpleNamespace(**{**vars(math), **_MATH})  # type: ignore[assignment]
+
+
+def _isinstance(value: Any, classes: Any) -> bool:
+    """One trace serves every class that the argument may have, so they must all agree."""
+    if not isinstance(value, Symbol) or issubclass(Symbol, classes):
+        return isinstance(value, classes)
+    listed = typing.get_args(classes) or (classes if isinstance(classes, tuple) else (classes,))
+    kinds = (torch.Tensor, int, float) if value.is_number else (torch.Tensor,)
+    if all(issubclass(kind, classes) for kind in kinds):
+        return True
+    for each in listed:
+        if any(
+            issubclass(k, each) or not isinstance(each, type) or k in each.__mro__ for k in kinds
+        ):
+            refuse(TYPE_TEST)
+    return False
+
+
+def _type(value: Any, *rest: Any) -> Any:
+    return refuse(TYPE_TEST) if isinstance(value, Symbol) else type(value, *rest)
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    if not isinstance(value, Symbol):
+        return hasattr(value, name)
+    return refuse(TYPE_TEST) if value.is_number else hasattr(torch.Tensor, name)
+
+
 _BUILTINS = {"min": _on_symbols(min, "minimum"), "max": _on_symbols(max, "maximum")}
+_TYPE_TESTS = {"isinstance": _isinstance, "type": _type, "hasattr": _hasattr}
 
 
-def with_scalar_maths(function: Any) -> Any:
-    """A copy in which `math.sqrt`, `max` and the like take scalar symbols, as they take floats."""
+def for_symbols(function: Any) -> Any:
+    """A copy in which `math.sqrt`, `max` and `isinstance` take symbols as what they stand for."""
     if not isinstance(function, types.FunctionType):
         return function
-    names = {
-        name: _SUBSTITUTES.get(id(value), value) for name, value in function.__globals__.items()
-    }
+    own = function.__globals__
+    names = _BUILTINS | ({} if is_library(own.get("__name__")) else _TYPE_TESTS)
+    names |= {name: _SUBSTITUTES.get(id(value), value) for name, value in own.items()}
     copy = types.FunctionType(
-        function.__code__, _BUILTINS | names, None, function.__defaults__, function.__closure__
+        function.__code__, names, None, function.__defaults__, function.__closure__
     )
     copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before = {
+            name: names.get(name) for name in captures.names_in(copy.__code__, "STORE_GLOBAL")
+        }
+        result = copy(*args, **kwargs)
+        own.update({name: names[name] for name, x in before.items() if names.get(name) is not x})
+        return result
+
+    return call
+
+
+def check_reach(function: Any) -> None:
+    """Refuses what it, or a helper, names and a trace would not notice."""
+    for value in captures.reached(function):
+        if libraries.draws(value):
+            refuse(
+                f"{name_of(function)}: it uses a random generator, and every entry would get the "
+                "same draw; use torch.rand_like, or pass the numbers as a keyword"
+            )
+        if value is not function and captures.compares_types(value):
+            refuse(f"{name_of(function)}: {name_of(value)} has {TYPE_TEST}")
 
 
 def call_with(function: Any, slots: Sequence[Slot], values: Sequence[Any]) -> Any:
@@ -118,7 +171,7 @@ def name_of(function: Any) -> str:
 def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Traced:
     declared = _declarations(function, slots)
     name = name_of(function).lstrip("_") if is_ours else name_of(function)
-    builder = (_LiftingRecorder if lift else Builder if is_ours else Recorder)(name)
+    builder = (_LiftingRecorder if lift else Tracer if is_ours else Recorder)(name)
     with torch.inference_mode(False), torch.enable_grad():  # to see the body turn it off
         symbols = [
             Symbol(
@@ -129,7 +182,9 @@ def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Tr
             )
             for role, label in declared
         ]
-        result = call_with(with_scalar_maths(function), slots, symbols)
+        result = call_with(for_symbols(function), slots, symbols)
+    for question in builder.questions.values():
+        refuse_at(*question)
     stops_gradients = not is_ours and isinstance(builder, Recorder) and builder.stops_gradients
 
     packing = "none" if result is None else "tuple" if isinstance(result, (tuple, list)) else "one"
@@ -149,10 +204,6 @@ def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Tr
     lifted = iter(builder.keep(room) if isinstance(builder, _LiftingRecorder) else [])
     added = [node.literal for node in builder.nodes if node.head in ROLES][len(declared) :]
     numbers = [label if label in (SEED, ENTRY) else next(lifted) for label in added]
-    if sum(node.head in ROLES for node in builder.nodes) + len(results) > MAX_ARGUMENTS:
-        refuse(f"{name}: it has more than {MAX_ARGUMENTS} arguments and results")
-    if len(builder.nodes) > MAX_NODES:
-        refuse(f"{name}: it has more than {MAX_NODES} operations")
     attributes: dict[str, list[str]] = {"ordered": []} if writes and not is_ours else {}
     graph = builder.finish([value.node for value in results], writes, attributes)
     augmented = tuple(a for a, s in enumerate(symbols) if s.is_augmented and not is_ours)

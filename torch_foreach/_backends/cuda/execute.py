@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core.call import HELD, NUMBER, Call, Outputs
-from ..._core.graph import Graph, Node
+from ..._core.graph import Graph, Node, per_graph
 from ..._core.native import native
 from ..._core.table import OPS
 from ..._ops.api import FUNCTIONS
@@ -134,7 +134,7 @@ def _as_one_list_op(graph: Graph, scalars: Scalars) -> Outputs | None:
     return None if results is None else [] if graph.writes else [results]
 
 
-@functools.cache
+@per_graph
 def _lone_op(graph: Graph) -> Node | None:
     """The op, if the graph just applies one to its arguments, to return or to write in place."""
     count = len(graph.arguments)
@@ -149,7 +149,7 @@ def _lone_op(graph: Graph) -> Node | None:
     return node if assigns and graph.writes == {node.inputs[0]: count + 1} else None
 
 
-@functools.cache
+@per_graph
 def _only_copies(graph: Graph) -> bool:
     others = [node.head for i, node in enumerate(graph.nodes) if i not in graph.arguments]
     return others in ([], ["like", "assign"]) and all(

@@ -1,16 +1,15 @@
 """Turns a graph over whole tensors into graphs over shards."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 
-from ..._core.graph import Graph, Node, reachable
+from ..._core.graph import Graph, Node, per_graph, reachable
 from ..._core.rewrite import Rewrite
 from ..._core.table import OPS
 
 
-@functools.cache
+@per_graph
 def salted(graph: Graph) -> Graph:
     """The graph with one more argument, an integer that changes all of its noise."""
     new = Rewrite(graph)
@@ -73,7 +72,7 @@ class _Cutter(Rewrite):
         return self.add("assign" if dtype.is_floating_point else "as", result, model)
 
 
-@functools.cache
+@per_graph
 def staged(graph: Graph, dtypes: tuple[torch.dtype, ...]) -> tuple[list[Stage], Graph]:
     """Stages that need only earlier stages' results, and the graph that is left without reductions.
 
