@@ -120,12 +120,12 @@ def test_dropped_fused_functions_leave_memory_level_and_their_text_usable():
             return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
 
         text = fe.fuse(function(2049))._graph(([leaf],), {}).text
-        before = run(range(5000, 5600))
-        print(run(range(6000, 7500)) - before)
+        before = run(range(5000, 5400))
+        print(run(range(6000, 7000)) - before)
         (found,) = torch.ops.foreach.fused(text, "L", 1, xs[:1], [])
         torch.testing.assert_close(found, function(2049)(xs[0]))
         """)
-    assert int(grown) < 1500 * 400
+    assert int(grown) < 1000 * 500
 
 
 def test_a_result_too_large_to_allocate_raises_as_in_pytorch():

@@ -1,5 +1,6 @@
 """Gradients of fused functions that reduce are the plain function's, however they are asked for."""
 
+import functools
 import math
 import random
 
@@ -104,6 +105,24 @@ def test_a_tensor_scalar_in_a_reduction_along_a_dimension(form, shapes):
     sum(y.sum() for y in sums).backward()
     sizes = [x.numel() for x in xs]
     assert c.grad.tolist() == (sum(sizes) if form == "shared" else sizes)
+
+
+@each("way", WAYS)
+def test_a_write_does_not_spoil_what_an_earlier_stage_saved(way):
+    def plain(x, rows, y):
+        rows += y.square().mean(-1, keepdim=True)
+        x += y / rows
+        return x.amax(0).sin()
+
+    def loss(function, xs):
+        x, rows = xs[0] * 1, xs[1].exp()
+        return function(x, rows, xs[2]).sum() + (x * rows).sum()
+
+    def fused(*row):
+        return fe.fuse(plain)(*([x] for x in row))[0]
+
+    xs = samples([(3, 4), (3, 1), (3, 4)], torch.float64)
+    assert_close(*[way(functools.partial(loss, function), xs) for function in (fused, plain)])
 
 
 ELEMENTWISE = [

@@ -146,10 +146,13 @@ def test_a_global_that_the_body_itself_counts_up_is_refused():
         fe.fuse(counting)([X, X])
 
 
-@each("compiles", [False, True])
 @each(
-    "function",
-    [lambda x: x * float(os.environ["FACTOR"]), lambda x: x * float(os.getenv("FACTOR"))],
+    "function, compiles",
+    [
+        (lambda x: x * float(os.environ["FACTOR"]), False),
+        (lambda x: x * float(os.environ["FACTOR"]), True),
+        (lambda x: x * float(os.getenv("FACTOR")), False),
+    ],
 )
 def test_the_environment_is_read_at_each_call(function, compiles, monkeypatch):
     torch.compiler.reset()

@@ -162,9 +162,15 @@ def _stages(call: Call, staging: Staging, rows: list[Any]) -> Progress:
     graph = call.graph
     kept: dict[int, Any] = {}
     outputs: dict[int, Sequence[Tensor]] = {}
+    # Autograd must not save, for one stage, what a later one overwrites.
+    saved = graph.writes.keys() & graph.read if staging.is_tracked else ()
+    copies = {a: list(FUNCTIONS["clone"](call.values[a])) for a in saved}
     for stage in staging.stages:
         if stage.graph is not None:
-            found = route.run(call.with_graph(stage.graph, *[kept[node] for node in stage.takes]))
+            own = call.with_graph(stage.graph, *[kept[node] for node in stage.takes])
+            for a in copies.keys() - stage.graph.writes.keys():
+                own.values[a] = copies[a]
+            found = route.run(own)
             (kept if stage.keeps else outputs).update(
                 zip(stage.keeps or stage.outputs, found, strict=True)
             )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .graph import Graph, load, per_graph
 from .native import native
-from .private_torch import as_number
+from .private_torch import as_number, in_forward_mode, in_func_transform
 from .program import Program, program_from
 
 Outputs = list[Sequence[Tensor]]  # for each output of a graph, its entries; or its gathered tensor
@@ -85,6 +85,14 @@ class Call(NamedTuple):
             return item if form in (LIST, TENSOR) else as_number(item)
 
         return [pick(form, value) for form, value in zip(self.forms, self.values, strict=True)]
+
+    def is_tracked(self) -> bool:
+        """Whether autograd or a transform sees it."""
+        if in_func_transform() or in_forward_mode():
+            return True
+        pairs = zip(self.forms, self.values, strict=True)
+        columns = (v if form is LIST else [v] for form, v in pairs if form not in NUMERIC)
+        return torch.is_grad_enabled() and any([x.requires_grad for xs in columns for x in xs])
 
     def program(self) -> Program | None:
         """That of the first entry, unless a dtype has no kernels."""

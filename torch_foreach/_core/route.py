@@ -93,13 +93,28 @@ def run_registered(call: Call) -> Outputs:
     results: Outputs = []
     # An operator that writes cannot also return a list, so such a graph takes two calls.
     if outputs:
-        tensors, numbers, _ = _flatten(call, ())
+        tensors, numbers, _ = _flatten(_sparing(call, written), ())
         flat = torch.ops.foreach.fused(returning, forms, count, tensors, numbers)
         size = 1 if gathers else count
         results = [tuple(flat[k * size : (k + 1) * size]) for k in range(outputs)]
     if written:
         torch.ops.foreach.fused_(writing, forms, count, *_flatten(call, written))
     return results
+
+
+def _sparing(call: Call, written: tuple[int, ...]) -> Call:
+    """With copies of what will be written, which autograd must not save. A tensor that shares
+    memory within its entry stays, as such an entry is read in order, and from copies."""
+    if not written or not call.is_tracked():
+        return call
+    lists = [xs for form, xs in zip(call.forms, call.values, strict=True) if form is LIST]
+    values = list(call.values)
+    for a in written:
+        values[a] = [
+            x.clone() if sum([root_of(xs[e]) is root_of(x) for xs in lists]) == 1 else x
+            for e, x in enumerate(values[a])
+        ]
+    return call._replace(values=values)
 
 
 def _repeats_a_destination(call: Call, written: tuple[int, ...]) -> bool:

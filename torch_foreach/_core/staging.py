@@ -7,7 +7,6 @@ import torch
 
 from .call import NUMBER, Call
 from .graph import Graph, per_graph
-from .private_torch import in_forward_mode, in_func_transform
 from .stages import Shape, Stage, cut, idle_reductions, shapes_in
 
 _MOST_KNOWN = 256
@@ -18,21 +17,12 @@ class Staging(NamedTuple):
     stages: list[Stage]
     shapes: dict[Any, list[Shape | None]]  # of the nodes, by those of an entry's tensors
     idle: dict[Any, frozenset[int]]  # likewise; empty if no entry has an idle reduction
+    is_tracked: bool
 
 
 @per_graph
 def _known(graph: Graph) -> dict[Any, Staging]:
     return {}
-
-
-def _is_tracked(call: Call) -> bool:
-    """Whether autograd or a transform sees it. Those may hand any one stage to PyTorch."""
-    if in_func_transform() or in_forward_mode():
-        return True
-    values = (value if isinstance(value, (list, tuple)) else [value] for value in call.values)
-    return torch.is_grad_enabled() and any(
-        getattr(x, "requires_grad", False) for own in values for x in own
-    )
 
 
 def staging_of(call: Call) -> tuple[Staging, list[Any]]:
@@ -46,7 +36,7 @@ def staging_of(call: Call) -> tuple[Staging, list[Any]]:
         distinct = tuple(dict.fromkeys(rows))
     dtypes = list(zip(*[map(_DTYPE, xs) for xs in lists], strict=True)) or [()]
     numbers = [type(x) for form, x in zip(call.forms, call.values, strict=True) if form is NUMBER]
-    known, is_tracked = _known(call.graph), _is_tracked(call)
+    known, is_tracked = _known(call.graph), call.is_tracked()
     key = call.forms, distinct, frozenset(dtypes), *numbers, torch.get_default_dtype(), is_tracked
     staging = known.get(key)
     if staging is None:
@@ -56,7 +46,8 @@ def staging_of(call: Call) -> tuple[Staging, list[Any]]:
         types = _dtypes(call, dtypes)
         stages = cut(call.graph, [*shapes.values()], types, is_tracked)
         idle = {row: idle_reductions(call.graph, own, types) for row, own in shapes.items()}
-        staging = known[key] = Staging(stages, shapes, idle if any(idle.values()) else {})
+        idle = idle if any(idle.values()) else {}
+        staging = known[key] = Staging(stages, shapes, idle, is_tracked)
     return staging, rows
 
 

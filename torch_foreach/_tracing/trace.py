@@ -75,18 +75,21 @@ _SUBSTITUTES[id(math)] = types.SimpleNamespace(**{**vars(math), **_MATH})  # typ
 
 def _isinstance(value: Any, classes: Any) -> bool:
     """One trace serves every class that the argument may have, so they must all agree."""
-    if not isinstance(value, Symbol) or issubclass(Symbol, classes):
+    if not isinstance(value, Symbol) or classes is Symbol:
         return isinstance(value, classes)
-    listed = typing.get_args(classes) or (classes if isinstance(classes, tuple) else (classes,))
     kinds = (torch.Tensor, int, float) if value.is_number else (torch.Tensor,)
-    if all(issubclass(kind, classes) for kind in kinds):
-        return True
-    for each in listed:
-        if any(
-            issubclass(k, each) or not isinstance(each, type) or k in each.__mro__ for k in kinds
-        ):
-            refuse(TYPE_TEST)
-    return False
+    answers = {issubclass(kind, classes) for kind in kinds}
+    if len(answers) > 1 or (False in answers and _has_subclass(classes, kinds)):
+        refuse(TYPE_TEST)
+    return answers.pop()
+
+
+def _has_subclass(classes: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether a class, a union or a tuple holds one that only some of these kinds' values have."""
+    if isinstance(classes, type):
+        return issubclass(classes, kinds)
+    parts = classes if isinstance(classes, tuple) else typing.get_args(classes)
+    return any(_has_subclass(part, kinds) for part in parts)
 
 
 def _type(value: Any, *rest: Any) -> Any:
