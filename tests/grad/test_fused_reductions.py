@@ -115,7 +115,7 @@ def test_a_write_does_not_spoil_what_an_earlier_stage_saved(way):
         return x.amax(0).sin()
 
     def loss(function, xs):
-        x, rows = xs[0] * 1, xs[1].exp()
+        x, rows = xs[0] * 1, xs[1].exp() + 1
         return function(x, rows, xs[2]).sum() + (x * rows).sum()
 
     def fused(*row):

@@ -180,3 +180,19 @@ def test_a_body_that_uses_only_pure_libraries_runs_once(capsys):
     for _ in range(3):
         plain([X])
     assert capsys.readouterr().out == "traced\n"
+
+
+def test_a_stage_may_draw_and_causes_no_new_trace(capsys):
+    @fe.optim.stage
+    def shaken(xs):
+        return [x + torch.rand(x.shape) for x in xs]
+
+    @fe.fuse
+    def rule(x):
+        print("traced")
+        return shaken(x) * 2
+
+    found = [*rule([X]), *rule([X])]
+    torch.manual_seed(0)
+    assert_same(found, [(X + torch.rand(2)) * 2 for _ in found])
+    assert capsys.readouterr().out == "traced\n"

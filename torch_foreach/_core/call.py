@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .graph import Graph, load, per_graph
 from .native import native
@@ -88,7 +89,7 @@ class Call(NamedTuple):
 
     def is_tracked(self) -> bool:
         """Whether autograd or a transform sees it."""
-        if in_func_transform() or in_forward_mode():
+        if not is_dynamo_compiling() and (in_func_transform() or in_forward_mode()):
             return True
         pairs = zip(self.forms, self.values, strict=True)
         columns = (v if form is LIST else [v] for form, v in pairs if form not in NUMERIC)

@@ -137,16 +137,19 @@ class Graph:
         return [a for a, node in enumerate(self.arguments) if node in live or a in self.writes]
 
 
+_UNKNOWN, _ITSELF = object(), object()  # a graph that held itself would wait for the collector
+
+
 def per_graph(function: F) -> F:
     """Caches a function of a graph in that graph, so that dropping it frees the results too."""
 
     @functools.wraps(function)
     def cached(graph: Graph, *args: Any) -> Any:
-        try:
-            return graph.derived[function, args]
-        except KeyError:
-            pass
-        return graph.derived.setdefault((function, args), function(graph, *args))
+        found = graph.derived.get((function, args), _UNKNOWN)
+        if found is _UNKNOWN:
+            found = function(graph, *args)
+            graph.derived[function, args] = _ITSELF if found is graph else found
+        return graph if found is _ITSELF else found
 
     return cast(F, cached)
 

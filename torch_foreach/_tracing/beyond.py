@@ -116,4 +116,5 @@ def stage(function: Callable[..., Sequence[Tensor]]) -> Callable[..., Tensor]:
         node = x.builder.add("stage", x.like(x).node, *inputs, literal=",".join([name, *numbers]))
         return Symbol(x.builder, node)
 
+    vars(call).update(is_stage=True)
     return call

@@ -89,6 +89,15 @@ def _is_python(value: Any) -> bool:
     return inspect.isfunction(value.__func__ if inspect.ismethod(value) else value)
 
 
+def _is_users(function: Any) -> bool:
+    return _is_python(function) and not is_library(function.__globals__.get("__name__"))
+
+
+def _is_stage(value: Any) -> bool:
+    """A trace only names one, and it runs at every call, so it may do anything."""
+    return isinstance(value, types.FunctionType) and hasattr(value, "is_stage")
+
+
 def reached(function: Any) -> Iterator[Any]:
     """The function, what it names and, in turn, what those of the user's functions name."""
     pending = [function]
@@ -96,14 +105,14 @@ def reached(function: Any) -> Iterator[Any]:
     while pending:
         value = pending.pop()
         key = (id(value.__self__), id(value.__func__)) if inspect.ismethod(value) else id(value)
-        if key in seen:
+        if key in seen or _is_stage(value):
             continue
         yield seen.setdefault(key, value)
         if isinstance(value, functools.partial):
             pending += [value.func, *value.args, *value.keywords.values()]
         elif not _is_python(value):
             pending += [_attribute(value, name) for name in ("__call__", "forward")]
-        elif is_library(value.__globals__.get("__name__")):
+        elif not _is_users(value):
             pending.append(getattr(value, "__wrapped__", None))
         else:
             scope = _scope(value)
@@ -114,7 +123,7 @@ def reached(function: Any) -> Iterator[Any]:
 
 def compares_types(function: Any) -> bool:
     """Whether a user's function names both `type` and a class that a symbol may stand for."""
-    if not _is_python(function) or is_library(function.__globals__.get("__name__")):
+    if not _is_users(function):
         return False
     names = _dotted_names(function.__code__)
     classes = {("int",), ("float",), ("Tensor",), ("torch", "Tensor")}
@@ -170,12 +179,13 @@ def find(function: Any) -> tuple[Path, ...] | None:
         owner, prefix = pending.pop()
         if not isinstance(owner, types.FunctionType) or vars(owner).keys() - _OWN_ATTRIBUTES:
             return None
-        if not hasattr(owner, "program") and not _uses_only_pure_libraries(owner):
+        if _is_users(owner) and not _uses_only_pure_libraries(owner):
             return None
         for step in _steps(owner):
             value = read(owner, (step,))
             paths.append((*prefix, step))
-            if not (_is_constant(value) or libraries.provides(value) or id(value) in seen):
+            is_opaque = libraries.provides(value) or _is_stage(value)
+            if not (_is_constant(value) or is_opaque or id(value) in seen):
                 seen.add(id(value))
                 pending.append((value, (*prefix, step)))
     return tuple(paths)

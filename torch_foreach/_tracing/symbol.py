@@ -106,7 +106,7 @@ class Symbol:
         self._unread: int | None = None
         # `x.float()` is x itself for some dtypes and a copy for others. After a write to one such
         # twin the others have no one value, so they are stale until they are overwritten.
-        self._twins = [self]
+        self._twins: list[Symbol] = []  # itself too, if it has any
 
     @property
     def node(self) -> int:
@@ -174,7 +174,7 @@ class Symbol:
         converted = Symbol(self.builder, node)
         if not copy:
             converted._twins = self._twins
-            self._twins.append(converted)
+            self._twins += [converted] if self._twins else [self, converted]
         return converted
 
     @property
