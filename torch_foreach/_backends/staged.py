@@ -1,8 +1,8 @@
 """Runs a call in stages, each a call of its own: so autograd, shards and devices need no more."""
 
-import functools
+import contextlib
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core import route
 from .._core.call import LIST, NUMBERS, Call, Outputs, interleaved
-from .._core.graph import LITERALS, TOTALS, Graph, Node
+from .._core.graph import LITERALS, TOTALS, Graph, Node, per_graph
 from .._core.native import native
 from .._core.private_torch import is_fake
 from .._core.rewrite import Rewrite
@@ -117,7 +117,7 @@ def _slabs(call: Call, count: int) -> list[Call]:
     ]
 
 
-@functools.cache
+@per_graph
 def _without(graph: Graph, idle: frozenset[int]) -> Graph:
     """A reduction of one element is an elementwise op, which needs no stage."""
     new = Rewrite(graph)
@@ -162,9 +162,15 @@ def _stages(call: Call, staging: Staging, rows: list[Any]) -> Progress:
     graph = call.graph
     kept: dict[int, Any] = {}
     outputs: dict[int, Sequence[Tensor]] = {}
+    # Autograd must not save, for one stage, what a later one overwrites.
+    saved = graph.writes.keys() & graph.read if staging.is_tracked else ()
+    copies = {a: list(FUNCTIONS["clone"](call.values[a])) for a in saved}
     for stage in staging.stages:
         if stage.graph is not None:
-            found = route.run(call.with_graph(stage.graph, *[kept[node] for node in stage.takes]))
+            own = call.with_graph(stage.graph, *[kept[node] for node in stage.takes])
+            for a in copies.keys() - stage.graph.writes.keys():
+                own.values[a] = copies[a]
+            found = route.run(own)
             (kept if stage.keeps else outputs).update(
                 zip(stage.keeps or stage.outputs, found, strict=True)
             )
@@ -180,6 +186,16 @@ def _stages(call: Call, staging: Staging, rows: list[Any]) -> Progress:
         else:
             kept[index] = yield node.head, kept[node.inputs[0]]
     return [outputs[k] for k in range(len(graph.returns))]
+
+
+@contextlib.contextmanager
+def _without_autocast(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """A stage chooses its own precision, as the passes around it do."""
+    with contextlib.ExitStack() as stack:
+        for kind in {x.device.type for x in tensors}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def _applied(call: Call, node: Node, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -203,7 +219,8 @@ def _applied(call: Call, node: Node, tensors: Sequence[Tensor]) -> list[Tensor]:
     results = list(tensors)
     for values, entries in alike.items():
         given = [tensors[at] for at in entries]
-        found = STAGES[name](given, **dict(zip(keywords, values, strict=True)))
+        with _without_autocast(given):
+            found = STAGES[name](given, **dict(zip(keywords, values, strict=True)))
         if [getattr(x, "shape", None) for x in found] != [x.shape for x in given]:
             raise RuntimeError(f"foreach.{name}: a stage must return tensors of its input's shapes")
         for at, x in zip(entries, found, strict=True):

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .graph import Graph, load
+from .graph import Graph, load, per_graph
 from .native import native
-from .private_torch import as_number
+from .private_torch import as_number, in_forward_mode, in_func_transform
 from .program import Program, program_from
 
 Outputs = list[Sequence[Tensor]]  # for each output of a graph, its entries; or its gathered tensor
@@ -43,7 +44,7 @@ def spelled(forms: Iterable[Form]) -> str:
     return "".join([form.value for form in forms])
 
 
-@functools.cache
+@per_graph
 def tensor_arguments(graph: Graph, forms: Forms) -> tuple[list[int], list[int], list[int]]:
     """Of those that matter: the lists that are swept, lists of scalars, and single tensors."""
     lists = [a for a in graph.used if forms[a] is LIST]
@@ -86,13 +87,21 @@ class Call(NamedTuple):
 
         return [pick(form, value) for form, value in zip(self.forms, self.values, strict=True)]
 
+    def is_tracked(self) -> bool:
+        """Whether autograd or a transform sees it."""
+        if not is_dynamo_compiling() and (in_func_transform() or in_forward_mode()):
+            return True
+        pairs = zip(self.forms, self.values, strict=True)
+        columns = (v if form is LIST else [v] for form, v in pairs if form not in NUMERIC)
+        return torch.is_grad_enabled() and any([x.requires_grad for xs in columns for x in xs])
+
     def program(self) -> Program | None:
         """That of the first entry, unless a dtype has no kernels."""
         call = self.part([0]) if self.entries else self
         values = call.arguments(0) if self.entries else call.values
         pairs = zip(call.forms, call.values, values, strict=True)
         given = [own if form is HELD else value for form, value, own in pairs]
-        return program_from(native.program(self.graph.handle, *given))
+        return program_from(self.graph, native.program(self.graph.handle, *given))
 
     def part(self, positions: Sequence[int]) -> "Call":
         """The entries at these positions, which must ascend."""

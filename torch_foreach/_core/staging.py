@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .call import NUMBER, Call
+from .graph import Graph, per_graph
 from .stages import Shape, Stage, cut, idle_reductions, shapes_in
 
 _MOST_KNOWN = 256
@@ -16,9 +17,12 @@ class Staging(NamedTuple):
     stages: list[Stage]
     shapes: dict[Any, list[Shape | None]]  # of the nodes, by those of an entry's tensors
     idle: dict[Any, frozenset[int]]  # likewise; empty if no entry has an idle reduction
+    is_tracked: bool
 
 
-_KNOWN: dict[Any, Staging] = {}
+@per_graph
+def _known(graph: Graph) -> dict[Any, Staging]:
+    return {}
 
 
 def staging_of(call: Call) -> tuple[Staging, list[Any]]:
@@ -32,16 +36,18 @@ def staging_of(call: Call) -> tuple[Staging, list[Any]]:
         distinct = tuple(dict.fromkeys(rows))
     dtypes = list(zip(*[map(_DTYPE, xs) for xs in lists], strict=True)) or [()]
     numbers = [type(x) for form, x in zip(call.forms, call.values, strict=True) if form is NUMBER]
-    key = call.text, call.forms, distinct, frozenset(dtypes), *numbers, torch.get_default_dtype()
-    staging = _KNOWN.get(key)
+    known, is_tracked = _known(call.graph), call.is_tracked()
+    key = call.forms, distinct, frozenset(dtypes), *numbers, torch.get_default_dtype(), is_tracked
+    staging = known.get(key)
     if staging is None:
-        if len(_KNOWN) == _MOST_KNOWN:
-            _KNOWN.clear()
+        if len(known) == _MOST_KNOWN:
+            known.clear()
         shapes = {row: _shapes(call, row, rows.index(row)) for row in distinct}
         types = _dtypes(call, dtypes)
-        stages = cut(call.graph, [*shapes.values()], types)
+        stages = cut(call.graph, [*shapes.values()], types, is_tracked)
         idle = {row: idle_reductions(call.graph, own, types) for row, own in shapes.items()}
-        staging = _KNOWN[key] = Staging(stages, shapes, idle if any(idle.values()) else {})
+        idle = idle if any(idle.values()) else {}
+        staging = known[key] = Staging(stages, shapes, idle, is_tracked)
     return staging, rows
 
 
