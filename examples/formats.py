@@ -19,8 +19,8 @@ FORMS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "float32, 8-bit": (torch.float32, {"state_dtype": "8bit"}),
     "bfloat16, master 32": (torch.bfloat16, {"master_bits": 32}),
     "bfloat16, master 24, 8-bit": (torch.bfloat16, {"master_bits": 24, "state_dtype": "8bit"}),
-    "bfloat16, stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
-    "bfloat16": (torch.bfloat16, {}),
+    "bfloat16, stochastic": (torch.bfloat16, {}),
+    "bfloat16, to nearest": (torch.bfloat16, {"rounding": "nearest"}),
 }
 TRAINING, HELD_OUT = (0.0, 0.9), (0.9, 1.0)  # parts of the text
 POINTS = 20

@@ -189,7 +189,8 @@ def test_distributed_checkpoints_go_both_ways_with_pytorch(name, dtype, ours_fir
     source, target = jobs if ours_first else jobs[::-1]
     train(source[1], range(3))
     through_dcp(tmp_path, source, target)
-    for ours, theirs in zip(source[1].state.values(), target[1].state.values(), strict=True):
+    for pair in zip(source[0].parameters(), target[0].parameters(), strict=True):
+        ours, theirs = source[1].state[pair[0]], target[1].state[pair[1]]
         assert ours.keys() == theirs.keys()
         torch.testing.assert_close(
             *[{k: x.to(dtype) for k, x in own.items()} for own in (ours, theirs)], equal_nan=True

@@ -12,9 +12,12 @@ import types
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from format_support import make, parameters, train
 from optim.test_checkpoints import through_dcp
 from support import OPTIMIZERS, assert_same, each, refused
+from torch.distributed.checkpoint import format_utils
+from torch.distributed.checkpoint import state_dict as sharded
 from training_support import network, saved
 
 import torch_foreach as fe
@@ -142,3 +145,38 @@ def test_a_distributed_checkpoint_with_shared_state_as_tensors_loads(tmp_path):
     source[1].register_state_dict_post_hook(as_tensors)
     through_dcp(tmp_path, source, target)
     assert_same(train(target[1], [3]), train(source[1], [3]))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_with_no_count_of_roundings_loads_in_part(tmp_path):
+    old, new = network(torch.bfloat16), network(torch.bfloat16)
+    first, second = (
+        fe.optim.Lion(old.parameters(), rounding="nearest"),
+        fe.optim.Lion(new.parameters()),
+    )
+    train(first, range(3))
+    dcp.save(sharded.get_optimizer_state_dict(old, first), checkpoint_id=tmp_path, no_dist=True)
+    state, planner = (
+        sharded.get_optimizer_state_dict(new, second),
+        dcp.DefaultLoadPlanner(allow_partial_load=True),
+    )
+    dcp.load(state, checkpoint_id=tmp_path, no_dist=True, planner=planner)
+    sharded.set_optimizer_state_dict(new, second, state)
+    torch.testing.assert_close(*[x.state_dict()["state"] for x in (first, second)], rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.*has no effect")
+def test_a_distributed_checkpoint_of_blocks_loads_whole_into_state_that_stays_wide(tmp_path):
+    packing = type("Packing", (fe.optim.Adadelta,), {})
+    packing._wide_state = ()  # as the release that saved such checkpoints had it
+    old, new = (torch.nn.ParameterList(parameters(torch.float32, [(65, 64)])) for _ in range(2))
+    first = packing(old.parameters(), state_dtype="8bit")
+    second = fe.optim.Adadelta(new.parameters(), state_dtype="8bit")
+    train(first, range(3))
+    assert first.state[old[0]]["acc_delta"].dtype == torch.uint8
+    dcp.save(sharded.get_optimizer_state_dict(old, first), checkpoint_id=tmp_path, no_dist=True)
+    format_utils.dcp_to_torch_save(tmp_path, tmp_path / "whole")
+    sharded.set_optimizer_state_dict(new, second, torch.load(tmp_path / "whole"))
+    torch.testing.assert_close(
+        *[x.state_dict(plain=True)["state"] for x in (first, second)], rtol=0, atol=0
+    )

@@ -139,6 +139,7 @@ def flattened(optimizer):
         ("Adagrad", {"rowwise": True}),
         ("AdamW", {"cautious": True}),
         ("AdamW", {"max_grad_norm": 1.0}),
+        ("AdamW", {"ema": fe.EMA(torch.nn.Linear(1, 1))}),
     ],
 )
 def test_a_rule_that_needs_whole_tensors_refuses_a_flat_share(name, options):

@@ -197,7 +197,7 @@ def velocity(param, grad, speed, *, lr):
 WIDE = {
     centred: {"mean", "square"},
     lookahead: {"slow"},
-    dual_averaging: {"total"},
+    dual_averaging: {"total", "square"},
     delta: {"square", "steps"},
     gains: {"last", "gain"},
     yogi: set(),

@@ -101,7 +101,10 @@ def _noise(key: Any, like: Tensor) -> Tensor:
     # Keys may differ in their high bits alone, and not every generator looks at those.
     seed = int(as_number(key)) * 0x9E3779B97F4A7C15 % (2**61 - 1)
     generator = torch.Generator(like.device).manual_seed(seed) if has_values(like) else None
-    return torch.rand(like.shape, generator=generator, dtype=torch.float32, device=like.device)
+    noise = torch.rand(like.shape, generator=generator, dtype=torch.float32, device=like.device)
+    # Every rank draws all of a DTensor's, so that replicas agree.
+    spread: Any = like
+    return spread.from_local(noise, spread.device_mesh) if hasattr(like, "placements") else noise
 
 
 def dithered(x: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_floats: bool) -> None:
     """Makes it whole, and such that `torch.load` takes it with `weights_only=True`."""
+    _mending.mend_all(optimizer)
     state = _parcel.drop(state_dict)["state"]
     for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
         saved.update({key: plain(value) for key, value in saved.items()})
@@ -30,7 +31,6 @@ def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_float
                 del saved[key]
         for param, index in zip(group["params"], saved["params"], strict=True):
             own = state.get(index, {})
-            _mending.mend(f"foreach.{type(optimizer).__name__}: parameter {index}", param, own)
             if _has_stepped(own) and (late := _late_state(optimizer, param, group, own)):
                 state[index] = own | late
             if LOW in own:

@@ -43,9 +43,6 @@ def jobs_of(optimizer: "FusedOptimizer", groups: list[Group], pending: Pending) 
     if not is_dynamo_compiling() and not optimizer._readings:  # the first step since any loading
         _shares.check(optimizer, optimizer.param_groups)
         warn_of_one_thread(optimizer)
-        for at, param in enumerate(x for group in optimizer.param_groups for x in group["params"]):
-            label = f"foreach.{type(optimizer).__name__}: parameter {at}"
-            _mending.mend(label, param, optimizer.state.get(param, {}))
     jobs = (_jobs_by_rule if optimizer.other_rules else _jobs)(optimizer, groups, pending)
     if pending.added and not is_dynamo_compiling():  # DeepSpeed shows it one group at a time
         _shares.check(optimizer, optimizer.param_groups)
@@ -158,6 +155,7 @@ def _collect(optimizer: "FusedOptimizer", groups: list[Group]) -> list[Batch] | 
         if not isinstance(found, tuple):
             return found
         group, dtype = found[0], PARTS[found[1]]
+        _mending.mend_all(optimizer)  # it has been loaded, or its parameters converted
         is_seeded = "rounding_seed" not in group and _rounding.seed_for(optimizer, group)
         if is_seeded and _rounding.applies(optimizer, group, dtype):
             break  # its seed is yet to be computed
@@ -179,6 +177,7 @@ def _collect_flattened(optimizer: "FusedOptimizer", given: list[Group]) -> list[
         groups.append(options | {"params": group["params"], _NAMES: " ".join(options)})
     while isinstance(found := native.collect(optimizer.state, groups, readings), tuple):
         group, dtype = found[0], PARTS[found[1]]
+        _mending.mend_all(optimizer)
         if dtype not in dtypes:
             dtypes.append(dtype)
             return _collect_flattened(optimizer, given)

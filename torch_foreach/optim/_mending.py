@@ -13,6 +13,12 @@ from . import _storage
 from ._formats import COUNT, LOW, MASTERED
 
 
+def mend_all(optimizer: torch.optim.Optimizer) -> None:
+    for at, param in enumerate(x for group in optimizer.param_groups for x in group["params"]):
+        label = f"foreach.{type(optimizer).__name__}: parameter {at}"
+        mend(label, param, optimizer.state.get(param, {}))
+
+
 def mend(label: str, param: Tensor, state: dict[str, Any]) -> None:
     """Gives the formats' state back its own dtypes, or raises if it no longer fits."""
     if isinstance(state.get(LOW), Tensor):

@@ -79,7 +79,7 @@ def lamb(
     update = decayed(param, cautiously(update, grad, cautious), lr, weight_decay)
     size, reach = param.norm(), update.norm()
     trusted = (size > 0) & (
-        reach > 2**-60
+        reach > 2**-50
     )  # what is left of gradients that stopped is no direction
     param -= lr * torch.where(trusted, size / torch.where(trusted, reach, 1.0), 1.0) * update
 
@@ -88,7 +88,7 @@ class LAMB(BuiltIn):
     """AdamW's update, scaled to each tensor's own norm (You et al., 2020). It takes two passes.
 
     `param -= lr * norm(param) / norm(update) * update`, with a ratio of 1 if either norm is 0,
-    or the update's has faded to under 2 ** -60.
+    or the update's has faded to under 2 ** -50.
     """
 
     rule = lamb

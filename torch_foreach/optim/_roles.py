@@ -13,7 +13,7 @@ PARAM, GRAD = 0, 1  # the arguments that every step's graph starts with
 _COPIES = ("widen", "assign", "as", "like", "to", "dither")  # of their first input
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isfinite")
 _DIVISORS = {"div": 1, "addcdiv": 2, "reciprocal": 0, "rsqrt": 0}  # and which input that is
-_ROOTS = ("sqrt", "pow")
+_ROOTS = ("sqrt", "cbrt", "pow")
 _TERMS = {"add": 2, "sub": 1, "addcmul": 1, "addcdiv": 1}  # the first inputs count in full
 
 
@@ -24,15 +24,24 @@ class Roles:
         self._nodes, self._arguments = graph.nodes, graph.arguments
         lists = [a for a in range(len(graph.arguments)) if graph.role(a) == "list"]
         self._new = {a: self._origin(graph.writes.get(a, graph.arguments[a])) for a in lists}
+        writes = [node.inputs for node in graph.nodes if node.head == "assign"]
+        self._weights = {self._origin(value) for value, to in writes if self._is_param(to)}
         # A value that is stored stands for its argument, whatever it was computed from.
-        self._stands_for = {graph.arguments[a]: a for a in lists}
-        self._stands_for = {node: a for a, node in self._new.items()} | self._stands_for
+        self._stands_for = dict.fromkeys(self._weights, PARAM)
+        self._stands_for |= {node: a for a, node in self._new.items()}
+        self._stands_for |= {graph.arguments[a]: a for a in lists}
         self._state = set(lists) - {PARAM, GRAD}
 
     def _origin(self, index: int) -> int:
         while self._nodes[index].head in _COPIES:
             index = self._nodes[index].inputs[0]
         return index
+
+    def _is_param(self, index: int) -> bool:
+        """As the target of a write, which may follow others."""
+        while self._nodes[index].head in _COPIES:
+            index = self._nodes[index].inputs[-1]
+        return index == self._arguments[PARAM]
 
     def _terms(self, roots: tuple[int, ...], past_tests: bool = False) -> set[int]:
         """The nodes that these are computed from, element by element, back to stored values."""
@@ -50,8 +59,8 @@ class Roles:
 
     def _feeding(self, argument: int, past_tests: bool = False) -> set[int]:
         """What its new value is computed from."""
-        new = self._new[argument]
-        roots = (new,) if new in self._arguments else self._nodes[new].reads
+        values = self._weights if argument == PARAM else {self._new[argument]}
+        roots = [i for new in values for i in self._nodes[new].reads or (new,)]
         return self._sources(*roots, past_tests=past_tests)
 
     def _is_negative(self, index: int) -> bool:
@@ -78,6 +87,8 @@ class Roles:
         """What cannot be made safe in 8 bits."""
         unfed = {a for a in self._state if not self._feeding(a) - {a, PARAM}}
         sums = set(filter(self._never_forgets, self._state - self.divisors()))
+        # With such a sum, a divisor scales all the way that a weight has come, and not one step.
+        sums |= self.divisors() if sums & self._feeding(PARAM) else set()
         # A value that is rounded to zero would take another branch for one of these, for good.
         tested = {b for a in unfed for b in self._feeding(a, past_tests=True)} & self._state
         found = unfed | sums | tested | self._cancelling() | self._beside_the_weights()
@@ -118,7 +129,7 @@ class Roles:
         """Other weights, from which the parameter's small distance is taken."""
         found: set[int] = set()
         for index, node in enumerate(self._nodes):
-            if node.head == "lerp" or (node.head == "sub" and index != self._new[PARAM]):
+            if node.head == "lerp" or (node.head == "sub" and index not in self._weights):
                 pair = {self._stands_for.get(self._origin(i)) for i in node.inputs[:2]}
                 found |= self._state.intersection(pair) if PARAM in pair else set()
         return found

@@ -106,6 +106,8 @@ def stochastic(graph: Graph) -> Graph:
 
     @functools.cache  # so a value that is both stored and read back is rounded once
     def rounded(value: int, like: int) -> int:
+        if new.nodes[like].head == "scalar":
+            return new.add("as", value, like)
         if new.nodes[like].head == "dither":
             return rounded(value, new.nodes[like].inputs[-1])
         return new.add("dither", value, _key(new, next(roundings)), like)

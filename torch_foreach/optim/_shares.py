@@ -47,6 +47,11 @@ def check(optimizer: "FusedOptimizer", groups: list[Group]) -> None:
             f"{label} max_grad_norm and skip_nonfinite would see one flat share of the gradients; "
             "clip with the wrapper that made the shares or, under FSDP1, set grad_norm_group"
         )
+    if optimizer.ema is not None and not flattened:
+        raise RuntimeError(
+            f"{label} an ema would see the model before the wrapper has given it the stepped flat "
+            "shares; call ema.update() after each step"
+        )
     ids = set(map(id, shares))
     for group in groups:
         share = next((param for param in group["params"] if id(param) in ids), None)

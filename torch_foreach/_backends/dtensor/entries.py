@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..._core.call import HELD, TENSOR, TENSORS, Call, Outputs, interleaved
+from ..._core.graph import Graph
 from ..._eager.loop import loop, rehearse
 from ..backend import Job
 from . import reductions, shards, totals
-from .matching import aligned, leads_of, row_of, target_of, with_rows
+from .matching import Row, aligned, leads_of, row_of, target_of, with_rows
 from .private_torch import is_traced, laid_out_like, layout_of, shard_of
 from .sharding import everywhere, shardings_of, whole
 
@@ -63,7 +64,8 @@ def prepare(call: Call) -> Job:
     call = _with_whole_scalars(call)
     graph, leads = call.graph, leads_of(call)
     for position in _missing(leads) if graph.writes and not _is_traced(call) else ():
-        if target_of(graph, row_of(call, position)) is None:
+        row = row_of(call, position)
+        if target_of(graph, row) is None and not _writes_a_lone_slice(graph, row):
             rehearse(call, position, _on_meta)
 
     def run() -> tuple[Any, Outputs]:
@@ -93,14 +95,30 @@ def _run_whole(call: Call) -> Outputs:
     """One entry through DTensor's own ops, which communicate as they see fit."""
     if _is_traced(call):  # so the numbers in its tensors cannot be read
         call = call._replace(forms=tuple(TENSOR if form is HELD else form for form in call.forms))
-    if not any(node.head in _FLATTENING for node in call.graph.nodes):
+    own, flattens = row_of(call, 0), any(node.head in _FLATTENING for node in call.graph.nodes)
+    if not (flattens or _writes_a_lone_slice(call.graph, own)):
         return loop(call)
-    own = row_of(call, 0)
     gathered = {a: everywhere(x) for a, x in own.items()}
     outputs = loop(with_rows(call, {0: gathered}))
     for a in call.graph.writes:
-        own[a].copy_(gathered[a])
+        target: Any = own[a]
+        source: Any = gathered[a]
+        if isinstance(target, DTensor) and source is not target:
+            shard_of(target).copy_(shard_of(source.redistribute(placements=target.placements)))
     return outputs
+
+
+def _writes_a_lone_slice(graph: Graph, row: Row) -> bool:
+    """DTensor's ops take a dimension of length 1 as broadcast, and cannot write one that is
+    sharded, as FSDP2 leaves the weight of `Linear(n, 1)`."""
+    targets = [x for a in graph.writes if isinstance(x := row[a], DTensor)]
+    return any(
+        p.is_shard(d)
+        for x in targets
+        for p in x.placements
+        for d in range(x.dim())
+        if x.shape[d] == 1
+    )
 
 
 def _within_reach(call: Call, leads: Leads) -> Leads:
