@@ -168,7 +168,7 @@ def _stages(call: Call, staging: Staging, rows: list[Any]) -> Progress:
     for stage in staging.stages:
         if stage.graph is not None:
             own = call.with_graph(stage.graph, *[kept[node] for node in stage.takes])
-            for a in copies.keys() - stage.graph.writes.keys():
+            for a in copies.keys() - stage.graph.writes.keys() if copies else ():
                 own.values[a] = copies[a]
             found = route.run(own)
             (kept if stage.keeps else outputs).update(

@@ -3,8 +3,7 @@
 import numbers
 import operator
 import re
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -209,16 +208,14 @@ def key_of(structure: Structure | None, entry: int) -> str:
     return trees.path(structure.tree, structure.leaves[entry])
 
 
-@contextmanager
-def renaming(key: Callable[[int], str]) -> Iterator[None]:
+ENTRY_ERRORS = (RuntimeError, TypeError, IndexError, ValueError)
+
+
+def rename(error: Exception, key: Callable[[int], str]) -> None:
     """Makes an error name its entries as the caller knows them, and not by position."""
-    try:
-        yield
-    except (RuntimeError, TypeError, IndexError, ValueError) as error:
-        if error.args and isinstance(error.args[0], str):
-            text = re.sub(r"(?<=\w)\[(\d+)\]", lambda match: key(int(match[1])), error.args[0])
-            error.args = (text, *error.args[1:])
-        raise
+    if error.args and isinstance(error.args[0], str):
+        text = re.sub(r"(?<=\w)\[(\d+)\]", lambda match: key(int(match[1])), error.args[0])
+        error.args = (text, *error.args[1:])
 
 
 def with_keys(
@@ -227,5 +224,8 @@ def with_keys(
     """Calls a function of flat lists, so that its errors have the structure's keys."""
     if structure is None or torch.compiler.is_dynamo_compiling():
         return function(*args, **kwargs)
-    with renaming(lambda entry: key_of(structure, entry)):
+    try:
         return function(*args, **kwargs)
+    except ENTRY_ERRORS as error:
+        rename(error, lambda entry: key_of(structure, entry))
+        raise

@@ -91,9 +91,11 @@ class Call(NamedTuple):
         """Whether autograd or a transform sees it."""
         if not is_dynamo_compiling() and (in_func_transform() or in_forward_mode()):
             return True
+        if not torch.is_grad_enabled():
+            return False
         pairs = zip(self.forms, self.values, strict=True)
         columns = (v if form is LIST else [v] for form, v in pairs if form not in NUMERIC)
-        return torch.is_grad_enabled() and any([x.requires_grad for xs in columns for x in xs])
+        return any([x.requires_grad for xs in columns for x in xs])
 
     def program(self) -> Program | None:
         """That of the first entry, unless a dtype has no kernels."""
@@ -122,7 +124,7 @@ class Call(NamedTuple):
     def with_graph(self, graph: Graph, *more: Any) -> "Call":
         """A call of another graph, which takes these further arguments."""
         forms = (*self.forms, *map(form_of, more))
-        return self._replace(text=graph.text, forms=forms, values=[*self.values, *more])
+        return Call(graph.text, forms, [*self.values, *more], self.entries, self.aliased)
 
     def with_scalars(self, change: Any) -> "Call":
         """With a function applied to each scalar that is a tensor and is only read."""

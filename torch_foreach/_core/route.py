@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import renaming
+from .arguments import ENTRY_ERRORS, rename
 from .call import HELD, LIST, NUMBERS, NUMERIC, SEQUENCES, Call, Outputs, form_of, spelled
 from .graph import load
 from .native import native
@@ -16,14 +16,14 @@ from .rewrite import only
 
 def run(call: Call) -> Outputs:
     """It cannot be traced by Dynamo."""
-    if not isinstance(call.entries, range):  # errors should have the caller's numbers
-        numbers = dict(enumerate(call.entries))
-        with renaming(lambda entry: f"[{numbers.get(entry, entry)}]"):
-            return run(call._replace(entries=range(len(call.entries))))
-    graph = call.graph
-    result = NotImplemented if HELD in call.forms else native.run(graph.handle, *call.values)
-    if result is NotImplemented:
-        return run_registered(call)
+    graph, entries = call.graph, call.entries
+    try:
+        result = NotImplemented if HELD in call.forms else native.run(graph.handle, *call.values)
+        if result is NotImplemented:
+            return run_registered(call._replace(entries=range(len(entries))))
+    except ENTRY_ERRORS as error:
+        rename(error, lambda at: f"[{entries[at] if at < len(entries) else at}]")
+        raise
     return as_outputs(result, len(graph.returns))
 
 

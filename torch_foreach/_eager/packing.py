@@ -43,23 +43,27 @@ def _onto_grid(
     )
 
 
-def _as_roots(
-    x: Tensor, top: Tensor, turn: Tensor, old_shift: Tensor, was: Tensor
-) -> tuple[Tensor, Tensor]:
-    scale = ((top + 16) & -32).clamp(min=_LEAST_SCALE)
+def _as_roots(x: Tensor, top: Tensor, turn: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
+    old_header, was = _fields(old)
+    scale, old_shift = ((top + 16) & -32).clamp(min=_LEAST_SCALE), old_header & 31
     octaves = _range(torch.maximum(*(x & _SIZE).chunk(2, 1)), top) >> 23
     is_fourth = octaves >= torch.where(old_shift >> 1 == 1, 6, 7)
     is_eighth = (octaves >= torch.where(old_shift == 3, 14, 18)) & (scale > _LEAST_FOR_EIGHTH)
     shift = 1 + is_fourth.int() + is_eighth.int()
-    bits, before = (((y & _SIZE) >> shift) + (_TOP_CODE - (scale >> shift)) for y in (x, was))
+    bits = ((x & _SIZE) >> shift) + (_TOP_CODE - (scale >> shift))
     roots = _floats(bits)
-    moved = roots - _floats(before | ((was ^ x) & _SIGN))
+    moved = _floats((bits + ((scale - (old_header & -32)) >> shift)) | (x & _SIGN)) - was
     lean = _floats(_TWELVE + 2 * (_ONE + (shift << 23) - bits))
     by_turns = ((turn >> 8).float() * (511 * 2.0**-33) + 0.5) - (roots - roots.round()).abs() * lean
-    raised = roots + torch.where(moved.abs() < 0.5, by_turns, 0.5)
-    sizes = raised.minimum(roots * (1 + 0.125 / (1 << shift).float()))
-    codes = torch.where((roots < 0.5) | (sizes < 1), 0, sizes).int()
+    raised = roots + torch.where((moved.abs() < 0.5) & (old_shift == shift), by_turns, 0.5)
+    codes = raised.fmin(roots * (1 + 0.125 / (1 << shift).float())).clamp(min=0).int()
     return scale | shift, torch.where(x < 0, -codes, codes)
+
+
+def _fields(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The header of each block, and its codes."""
+    header = rows[:, :HEADER_BYTES].flatten().clone().view(torch.int32).unsqueeze(1)
+    return header, rows[:, HEADER_BYTES:].to(torch.int8).int()
 
 
 def pack(values: Tensor, step: Any, old: Tensor) -> Tensor:
@@ -71,7 +75,7 @@ def pack(values: Tensor, step: Any, old: Tensor) -> Tensor:
     turn, old_shift = (step * 0x9E3779B9).int(), rows[:, :1] & 31
     top = (x & _SIZE).amax(1, keepdim=True)
     has_sign, is_usual = (x < 0).any(1, keepdim=True), (top > 0) & (top <= _MOST)
-    roots = _as_roots(x, top, turn, old_shift, _bits(unpack(rows, x.shape)))
+    roots = _as_roots(x, top, turn, rows)
     pairs = zip(roots, _onto_grid(x, top, turn, old_shift, step >= FADES), strict=True)
     header, codes = (torch.where(has_sign, *pair) * is_usual for pair in pairs)
     header = torch.where(top > _MOST, _NAN | 8, header).int()
@@ -80,9 +84,8 @@ def pack(values: Tensor, step: Any, old: Tensor) -> Tensor:
 
 
 def unpack(blocks: Tensor, shape: torch.Size) -> Tensor:
-    rows = blocks.view(-1, BLOCK_BYTES)
-    header = rows[:, :HEADER_BYTES].flatten().clone().view(torch.int32).unsqueeze(1)
-    codes, shift, scale = rows[:, HEADER_BYTES:].to(torch.int8).int(), header & 31, header & -32
+    header, codes = _fields(blocks.view(-1, BLOCK_BYTES))
+    shift, scale = header & 31, header & -32
     on_grid = torch.where(codes == -128, 0, scale + ((codes - 127) << shift))
     roots = _bits(codes.float())
     powers = torch.where(codes == 0, 0, (scale + ((roots - _TOP_CODE) << shift)) | (roots & _SIGN))

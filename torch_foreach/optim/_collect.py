@@ -14,7 +14,6 @@ from ._formats import COUNT, LOW, MASTER_BITS, MASTER_DTYPE, PACKED_KEYS, PARTS,
 from ._options import Group, plain
 from ._reading import DRAWING_PARTS, MARKED, STATE_KEYS, learn
 from ._rounding import ENTRIES
-from ._threads import warn_of_one_thread
 
 if TYPE_CHECKING:
     from ._base import FusedOptimizer
@@ -40,9 +39,6 @@ _NAMES = "option.names"  # so that a reading fits no group with further options
 
 def jobs_of(optimizer: "FusedOptimizer", groups: list[Group], pending: Pending) -> list[Job]:
     """For the parameters of these groups that have a gradient. It makes any missing state."""
-    if not is_dynamo_compiling() and not optimizer._readings:  # the first step since any loading
-        _shares.check(optimizer, optimizer.param_groups)
-        warn_of_one_thread(optimizer)
     jobs = (_jobs_by_rule if optimizer.other_rules else _jobs)(optimizer, groups, pending)
     if pending.added and not is_dynamo_compiling():  # DeepSpeed shows it one group at a time
         _shares.check(optimizer, optimizer.param_groups)

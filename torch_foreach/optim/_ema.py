@@ -218,7 +218,8 @@ class EMA:
     def _current(self) -> Work:
         """The whole update, for the model as it now is."""
         is_stale = self._work is None or self._model.has_changed() or not self._work.fits()
-        is_stale = is_stale or any([_is_trained(x) for x in self._frozen.values()])
+        if self._frozen and not is_stale:
+            is_stale = any([_is_trained(x) for x in self._frozen.values()])
         if is_stale and (misfits := self._follow()):
             raise RuntimeError(
                 f"foreach.EMA: {misfits[0]}. Make a new EMA or, if it is a buffer, use "

@@ -58,7 +58,10 @@ def _iterated(x: Tensor, a: float, b: float, c: float, steps: int) -> Tensor:
 def _in_full_precision() -> Iterator[None]:
     """`torch.set_float32_matmul_precision` lets a CPU multiply float32 as bfloat16."""
     products: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, products.fp32_precision = products.fp32_precision, "ieee"
+    if (before := products.fp32_precision) in ("none", "ieee"):
+        yield
+        return
+    products.fp32_precision = "ieee"
     try:
         yield
     finally:

@@ -19,24 +19,22 @@ from .._core.private_torch import (
     without_autocast,
 )
 from .._ops.api import FUNCTIONS
-from .._tracing.fuse import kernel
-from . import _capture, _rounding, _scaler, _storage
+from . import _capture, _rounding, _scaler, _shares, _step_averages
 from ._collect import (
     WHOLE,
     Job,
     Pending,
     as_real,
     jobs_of,
-    part_of,
     renumbered,
     stored_gradients,
 )
-from ._ema import Work, moved_towards
-from ._formats import formatted
-from ._gate import SCALE, SKIP, gated
+from ._ema import Work
+from ._gate import SCALE, SKIP
 from ._options import Group
 from ._ranks import norm_over
-from ._sparse import Rows, merged
+from ._sparse import merged
+from ._threads import warn_of_one_thread
 
 if TYPE_CHECKING:
     from ._base import FusedOptimizer
@@ -60,14 +58,18 @@ def scaled_step(optimizer: "FusedOptimizer") -> None:
 
 
 def _undoably(optimizer: "FusedOptimizer", update: Callable[[Any, Pending], bool]) -> None:
-    if not is_dynamo_compiling() and in_autocast():
+    is_eager = not is_dynamo_compiling()
+    if is_eager and in_autocast():
         with without_autocast():
             return _undoably(optimizer, update)
     was_enabled = torch.is_grad_enabled()
     pending = Pending([], {})
-    stepped, is_first = False, not is_dynamo_compiling() and not optimizer._readings
+    stepped, is_first = False, is_eager and not optimizer._readings
     try:
         set_grad_enabled(bool(optimizer.defaults.get("differentiable")))
+        if is_first:  # or the first since a checkpoint was loaded
+            _shares.check(optimizer, optimizer.param_groups)
+            warn_of_one_thread(optimizer)
         stepped = update(optimizer, pending)
     finally:
         set_grad_enabled(was_enabled)
@@ -78,7 +80,7 @@ def _undoably(optimizer: "FusedOptimizer", update: Callable[[Any, Pending], bool
                 del optimizer.state[param][key]
                 if not optimizer.state[param]:
                     del optimizer.state[param]
-    if not is_dynamo_compiling() and (is_first or pending.added):
+    if is_eager and (is_first or pending.added):
         _capture.settle(optimizer)
 
 
@@ -96,7 +98,7 @@ def _update(
     if optimizer.shared_state:
         optimizer._is_template[0] = is_trial
     if ema is not None and not is_trial:
-        jobs, rest = _with_averages(jobs, ema._share(optimizer), ema._decay)
+        jobs, rest = _step_averages.within_passes(jobs, ema._share(optimizer), ema._decay)
     norm = None
     if needs_norm(optimizer):
         grads = jobs[0][1][0][1] if len(jobs) == 1 else gradients(groups)
@@ -117,16 +119,16 @@ def _update(
             return False
         skip = overflowed = None
 
-    for _, (_, options) in jobs:
+    for _, (_, options) in () if skip is None and scale is None else jobs:
         options.update({key: x for key, x in ((SKIP, skip), (SCALE, scale)) if x is not None})
     _run(optimizer, jobs, norm, pending)
     if scale is not None and not native.are_plain(stored_gradients(groups)):
         _scaler.unscale_sparse(optimizer, scale)
     if norm is not None:
         optimizer._grad_norm[0] = _shown(norm, optimizer._grad_norm[0], overflowed)
-    if ema is not None and not is_trial:
+    if ema is not None and not is_trial and (rest.averages or rest.copies):
         set_grad_enabled(False)
-        _average(optimizer, rest, ema._decay, skip)
+        _step_averages.move(optimizer, rest, ema._decay, skip)
     if counts:
         _rounding.advance(optimizer, is_trial, skip)
     if can_gate and not is_gated and not compiling:
@@ -135,7 +137,10 @@ def _update(
 
 
 def _counts_rounding(jobs: list[Job]) -> bool:
-    return any([_rounding.COUNT in options for _, (_, options) in jobs])
+    counts = False
+    for _, (_, options) in jobs:
+        counts = counts or _rounding.COUNT in options
+    return counts
 
 
 def _must_skip(optimizer: "FusedOptimizer", norm: Any, overflowed: Tensor | None) -> Tensor | None:
@@ -185,7 +190,9 @@ class Parts:
             ]
             jobs = renumbered(jobs_of(optimizer, groups, pending), places)
             if self._averages is not None:
-                jobs, self._averages = _with_averages(jobs, self._averages, self._decay)
+                jobs, self._averages = _step_averages.within_passes(
+                    jobs, self._averages, self._decay
+                )
             for _, (_, options) in jobs if self._scale is not None else ():
                 options[SCALE] = self._scale
             _run(optimizer, jobs, self._norm, pending)
@@ -197,57 +204,9 @@ class Parts:
     def finish(self) -> None:
         if self._averages is not None:
             with torch.no_grad():
-                _average(self._optimizer, self._averages, self._decay)
+                _step_averages.move(self._optimizer, self._averages, self._decay)
         if self._counts:
             _rounding.advance(self._optimizer, self._is_trial)
-
-
-def _follow(param: Any, master_low: Any, average: Any, *, decay: Any, **_: Any) -> None:
-    average.copy_(moved_towards(average, param, decay))
-
-
-_FOLLOW = kernel(_follow, lambda graph, variant: gated(formatted(graph, variant)))
-
-
-def _average(
-    optimizer: "FusedOptimizer", work: Work, decay: float, skip: Tensor | None = None
-) -> None:
-    """Moves the averages that no pass of the step has, each towards any master weight."""
-    averages = dict(zip(map(id, work.values), work.averages, strict=True))
-    mastered: dict[Any, list[tuple[Tensor, Tensor, Tensor]]] = {}
-    for group in optimizer.param_groups if averages else ():
-        for param in group["params"] if optimizer._keyword(group, "master_bits") else ():
-            low = _storage.low_bits(optimizer, param, group) if id(param) in averages else None
-            if low is not None:
-                row = param, low, averages.pop(id(param))
-                mastered.setdefault((param.dtype, low.dtype), []).append(row)
-    for rows in mastered.values():
-        options = _storage.master_variant(*rows[0][:2]) | ({} if skip is None else {SKIP: skip})
-        _FOLLOW(*[[row[k] for row in rows] for k in range(3)], decay=decay, **options)
-    if mastered:
-        work = work.without({id(row[0]) for rows in mastered.values() for row in rows})
-    work.run(decay, skip)
-
-
-def _with_averages(jobs: list[Job], work: Work, decay: float) -> tuple[list[Job], Work]:
-    """The jobs with the averages that can move in their passes, and the work that is left."""
-    whole: list[Job] = []
-    for update, batch in jobs:
-        params, _, _, low, *_ = batch[0]
-        if low is None:
-            whole.append((update, batch))
-            continue
-        # Only the pass sees master weights, so those with an average get one to themselves.
-        ids = {id(value) for value in work.values}
-        for has_one in (True, False):
-            if own := [at for at, x in enumerate(params) if (id(x) in ids) == has_one]:
-                whole.append((update, batch if len(own) == len(params) else part_of(batch, own)))
-    shares, rest = work.divided([lists[0] for _, (lists, _) in whole])
-    for at, share in enumerate(shares):
-        update, (lists, options) = whole[at]
-        options["ema.decay"] = decay
-        whole[at] = update, ((*lists[:2], share, *lists[3:]), options)
-    return whole, rest
 
 
 def _run(
@@ -268,17 +227,11 @@ def _run(
     for key in optimizer.shared_state:
         copies[key] = [x for _, (_, options) in jobs for x in options.get(key, ())]
         FUNCTIONS["fill_"](copies[key], optimizer.param_groups[0][key])
-    for turn in [jobs] if is_joint else [[job] for job in jobs]:
-        update, (lists, options) = turn[0]
-        touched = _rows_in(turn, pending) if pending.rows else ()
-        for rows in touched:
-            rows.fetch()
-        if is_joint:
-            _run_together(turn)
-        else:
+    if is_joint or pending.rows:
+        _run_in_turns([jobs] if is_joint else [[job] for job in jobs], is_joint, pending)
+    else:
+        for update, (lists, options) in jobs:
             update(*lists, **options) if compiling else update._run(lists, options)
-        for rows in touched:
-            rows.put_back()
     for key, own in copies.items():
         for group in optimizer.param_groups if own else ():
             # A CUDA graph reads the tensor that was there when it captured.
@@ -286,13 +239,19 @@ def _run(
             group[key] = group[key].copy_(own[0]) if stays else own[0].clone()
 
 
-def _rows_in(jobs: list[Job], pending: Pending) -> list[Rows]:
-    return [rows for _, (lists, _) in jobs for rows in pending.rows.get(id(lists[0][0]), ())]
-
-
 @never_compiled
-def _run_together(jobs: list[Job]) -> None:
-    run_together([update._call(*batch, draws=True) for update, batch in jobs])
+def _run_in_turns(turns: list[list[Job]], is_joint: bool, pending: Pending) -> None:
+    """A turn's sparse rows are copied only now, as an earlier turn may have written them."""
+    for jobs in turns:
+        touched = [x for _, (lists, _) in jobs for x in pending.rows.get(id(lists[0][0]), ())]
+        for rows in touched:
+            rows.fetch()
+        if is_joint:
+            run_together([update._call(*batch, draws=True) for update, batch in jobs])
+        else:
+            jobs[0][0]._run(*jobs[0][1])
+        for rows in touched:
+            rows.put_back()
 
 
 def gradients(groups: list[Group]) -> list[Tensor]:

@@ -117,15 +117,26 @@ struct Codings {
   int32_t header[kGroup], offset[kGroup], shift[kGroup];
 };
 
+struct Grids : Codings {
+  int32_t foot[kGroup];   // the lowest code that means a positive value
+  int32_t below[kGroup];  // the code of a value under that
+};
+
+struct Roots : Codings {
+  int32_t back[kGroup];  // from a root's bits to those that it had under the old scale
+  float slow[kGroup];    // the move under which a value rounds by turns; 0 if the shift is new
+  float most[kGroup];    // by which a root may be rounded up
+  int32_t lean[kGroup];  // less twice a root's bits, 12 times the square of its relative gap
+};
+
 // With no negative value: a float format of the block's own, as fine as its range allows. All such
 // grids nest, so a new range rounds nothing again.
-Codings grids_for(const Survey& survey, const int32_t* old_headers, uint32_t threshold,
-                  bool fades) {
+Grids grids_for(const Survey& survey, const int32_t* old_headers, uint32_t threshold, bool fades) {
   // What fades needs less range, and must stray less: no square root halves its error.
   const auto shift_for = [=](float span) {
     return std::clamp((bits_of(span) >> 23) - 134, kFinestGrid, kCoarsestGrid - fades);
   };
-  Codings grids;
+  Grids grids;
 #pragma GCC unroll 1  // so that it is vectorised as a loop
   for (int b = 0; b < kGroup; ++b) {
     // Going back to a finer grid takes some room to spare, as each return would round again.
@@ -136,16 +147,18 @@ Codings grids_for(const Survey& survey, const int32_t* old_headers, uint32_t thr
     grids.header[b] = scale | shift;
     grids.offset[b] = (threshold >> (32 - shift)) + (kTopCode << shift) - scale;
     grids.shift[b] = shift;
+    grids.foot[b] = std::max(-kTopCode, kTopCode + 1 - (scale >> shift));
+    grids.below[b] = fades ? kZeroOnGrid : grids.foot[b];
   }
   return grids;
 }
 
 // With signs: about the square root of each value's share of the largest, or the fourth or eighth
 // root if some are far smaller than that.
-Codings roots_for(const Survey& survey, const int32_t* old_headers) {
+Roots roots_for(const Survey& survey, const int32_t* old_headers) {
   // So that no code means a subnormal:
   constexpr int32_t kLeastScale = bits_of(0x1p-94f), kLeastForEighth = bits_of(0x1p-62f);
-  Codings roots;
+  Roots roots;
 #pragma GCC unroll 1
   for (int b = 0; b < kGroup; ++b) {
     const int32_t scale = std::max((survey.top(b) + 16) & ~kShiftMask, kLeastScale);
@@ -157,40 +170,36 @@ Codings roots_for(const Survey& survey, const int32_t* old_headers) {
     roots.header[b] = scale | shift;
     roots.offset[b] = bits_of(kTopCode) - (scale >> shift);
     roots.shift[b] = shift;
+    roots.back[b] = (roots.header[b] - old_headers[b]) >> shift;
+    roots.slow[b] = was == shift ? 0.5f : 0.f;
+    roots.most[b] = 1 + std::bit_cast<float>(bits_of(0.125f) - (shift << 23));
+    roots.lean[b] = bits_of(12) + 2 * (bits_of(1) + (shift << 23));
   }
   return roots;
 }
 
-Block onto_grid(const Block& x, const Codings& grids, int b, bool fades) {
-  // Among subnormals, the lowest codes would mean zero or less.
-  const int32_t foot = std::max(-kTopCode, kTopCode + 1 - (grids.header[b] >> grids.shift[b]));
-  const I32 below = simd::splat<I32>(fades ? kZeroOnGrid : foot);
+Block onto_grid(const Block& x, const Grids& grids, int b) {
   return array_of<kParts>([&](int i) {
     const I32 code = (x[i] + grids.offset[b]) >> grids.shift[b];
-    return x[i] == 0 ? kZeroOnGrid : code < foot ? below : code;
+    return x[i] == 0 ? kZeroOnGrid : code < grids.foot[b] ? grids.below[b] : code;
   });
 }
 
 // `old` is the block that these values replace; see Note [Rounding that cannot run away].
-Block as_roots(const Block& x, const char* old, const Codings& roots, int b, float threshold) {
-  const int32_t shift = roots.shift[b];
-  const auto root_of = [&](I32 value) { return ((value & ~kSign) >> shift) + roots.offset[b]; };
+Block as_roots(const Block& x, const char* old, const Roots& roots, int b, float threshold) {
   const auto floats = [](I32 bits) { return std::bit_cast<F32>(bits); };
-  // A code's relative gap is 2 ** shift / root, and this less twice a root's bits is its square.
-  const int32_t lean = bits_of(12) + 2 * (bits_of(1) + (shift << 23));
-  const float most = 1 + 0.125f / (1 << shift);
-  const auto before = array_of<kParts / 2>([&](int i) { return unpack(old, i * kPack); });
   return array_of<kParts>([&](int i) {
-    const I32 was = simd::bits(before[i / 2].parts[i % 2]), sign = x[i] & kSign;
-    const F32 root = floats(root_of(x[i]));
-    const F32 moved = root - floats(root_of(was) | ((was & kSign) ^ sign));
+    const I32 sign = x[i] & kSign;
+    const I32 bits = ((x[i] ^ sign) >> roots.shift[b]) + roots.offset[b];
+    const F32 was = __builtin_convertvector(simd::load_int8(old + kHeaderBytes + i * kLanes), F32);
+    const F32 root = floats(bits), moved = floats((bits + roots.back[b]) | sign) - was;
     const F32 off_code = simd::abs(root - ((root + 0x1p23f) - 0x1p23f));
-    const F32 by_turns = threshold - off_code * floats(lean - 2 * root_of(x[i]));
-    const F32 raised = root + (simd::abs(moved) < 0.5f ? by_turns : simd::splat<F32>(0.5f));
-    const F32 size = simd::lesser(raised, root * most);
-    return (root < 0.5f) | (size < 1)
-               ? 0
-               : __builtin_convertvector(floats(simd::bits(size) | sign), I32);
+    const F32 by_turns = threshold - off_code * floats(roots.lean[b] - 2 * bits);
+    const F32 raised =
+        root + (simd::abs(moved) < roots.slow[b] ? by_turns : simd::splat<F32>(0.5f));
+    // Far below the first code the lean means nothing, and may be NaN.
+    const F32 size = simd::greater(simd::lesser(root * roots.most[b], raised), F32{});
+    return __builtin_convertvector(floats(simd::bits(size) | sign), I32);
   });
 }
 
@@ -198,8 +207,8 @@ void pack_group(const char* from, char* to, int count, const Thresholds& thresho
   int32_t old_headers[kGroup] = {};
   for (int b = 0; b < count; ++b) old_headers[b] = simd::load<int32_t>(to + b * kPackedBytes);
   const Survey survey(from);
-  const Codings grids = grids_for(survey, old_headers, thresholds.bits, fades);
-  const Codings roots = roots_for(survey, old_headers);
+  const Grids grids = grids_for(survey, old_headers, thresholds.bits, fades);
+  const Roots roots = roots_for(survey, old_headers);
 #pragma GCC unroll 1
   for (int b = 0; b < count; ++b, from += sizeof(Block), to += kPackedBytes) {
     const Block x = load_block<I32>(from);
@@ -208,7 +217,7 @@ void pack_group(const char* from, char* to, int count, const Thresholds& thresho
     } else if (survey.has_sign(b)) {
       store_block(to, roots.header[b], as_roots(x, to, roots, b, thresholds.fraction));
     } else {
-      store_block(to, grids.header[b], onto_grid(x, grids, b, fades));
+      store_block(to, grids.header[b], onto_grid(x, grids, b));
     }
   }
 }

@@ -26,12 +26,19 @@ def places(cell: tl.tensor, start: tl.tensor, live: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
-def unpack(cell: tl.tensor, start: tl.tensor, live: tl.tensor) -> tl.tensor:
-    first, exists = places(cell, start, live)
+def fields(first: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The header of each block, and its codes."""
     byte = tl.arange(0, 4)[None, :]  # a view of a buffer need not be aligned
     parts = (tl.load(first + byte, exists, other=0).to(tl.int32) & 255) << (8 * byte)
     header = tl.sum(parts, 1, keep_dims=True)
     codes = tl.load(first + 4 + tl.arange(0, 32)[None, :], exists, other=0).to(tl.int32)
+    return header, codes
+
+
+@triton.jit
+def unpack(cell: tl.tensor, start: tl.tensor, live: tl.tensor) -> tl.tensor:
+    first, exists = places(cell, start, live)
+    header, codes = fields(first, exists)
     shift, scale = header & 31, header & -32
     on_grid = tl.where(codes == -128, 0, scale + ((codes - 127) << shift))
     roots = codes.to(tl.float32).to(tl.int32, bitcast=True)
@@ -67,23 +74,24 @@ def onto_grid(
 
 @triton.jit
 def as_roots(
-    x: tl.tensor, top: tl.tensor, turn: tl.tensor, old_shift: tl.tensor, was: tl.tensor
+    x: tl.tensor, top: tl.tensor, turn: tl.tensor, old_header: tl.tensor, was: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     sizes, scale = x & 0x7FFFFFFF, tl.maximum((top + 16) & -32, 0x10800000)
+    old_shift = old_header & 31
     octaves = range_of(tl.max(tl.reshape(sizes, [x.shape[0], 2, 16]), 1), top) >> 23
     is_fourth = octaves >= tl.where(old_shift >> 1 == 1, 6, 7)
     is_eighth = (octaves >= tl.where(old_shift == 3, 14, 18)) & (scale > 0x20800000)
     shift = 1 + is_fourth.to(tl.int32) + is_eighth.to(tl.int32)
-    offset = TOP_CODE - (scale >> shift)
-    bits = (sizes >> shift) + offset
+    bits = (sizes >> shift) + (TOP_CODE - (scale >> shift))
     roots = floats(bits)
-    moved = roots - floats((((was & 0x7FFFFFFF) >> shift) + offset) | ((was ^ x) >> 31 << 31))
+    back = bits + ((scale - (old_header & -32)) >> shift)
+    moved = floats(back | (x >> 31 << 31)) - was.to(tl.float32)
     lean = floats(0x41400000 + 2 * (0x3F800000 + (shift << 23) - bits))
     off_code = tl.abs(roots - ((roots + 8388608.0) - 8388608.0))
     by_turns = ((turn >> 8).to(tl.float32) * (511 * 2.0**-33) + 0.5) - off_code * lean
-    raised = roots + tl.where(tl.abs(moved) < 0.5, by_turns, 0.5)
-    size = tl.minimum(raised, roots * (1 + floats(0x3E000000 - (shift << 23))))
-    codes = tl.where((roots < 0.5) | (size < 1), 0.0, size).to(tl.int32)
+    raised = roots + tl.where((tl.abs(moved) < 0.5) & (old_shift == shift), by_turns, 0.5)
+    most = roots * (1 + floats(0x3E000000 - (shift << 23)))
+    codes = tl.maximum(tl.where(raised < most, raised, most), 0.0).to(tl.int32)
     return scale | shift, tl.where(x < 0, 0 - codes, codes)
 
 
@@ -93,15 +101,14 @@ def pack(
 ) -> None:
     first, exists = places(cell, start, live)
     exists &= tl.min(rows(step), 1, keep_dims=True) >= 0
-    old_shift = tl.load(first, exists, other=0).to(tl.int32) & 31
+    old_header, was = fields(first, exists)
     x = rows(tl.where(live, values.to(tl.int32, bitcast=True), 0))
     turn = rows((step * 0x9E3779B9).to(tl.int32))
-    was = rows(unpack(cell, start, live).to(tl.int32, bitcast=True))
     fades = tl.min(rows(step), 1, keep_dims=True) >> 62 == 1
     top = tl.max(x & 0x7FFFFFFF, 1, keep_dims=True)
     has_sign, is_usual = tl.min(x, 1, keep_dims=True) < 0, (top > 0) & (top <= 0x7F000000)
-    signed_header, signed_codes = as_roots(x, top, turn, old_shift, was)
-    grid_header, grid_codes = onto_grid(x, top, turn, old_shift, fades)
+    signed_header, signed_codes = as_roots(x, top, turn, old_header, was)
+    grid_header, grid_codes = onto_grid(x, top, turn, old_header & 31, fades)
     header = tl.where(has_sign, signed_header, grid_header)
     header = tl.where(is_usual, header, tl.where(top == 0, 0, 0x7FC00008))
     codes = tl.where(is_usual, tl.where(has_sign, signed_codes, grid_codes), 0)
