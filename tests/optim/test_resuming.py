@@ -4,6 +4,7 @@ import collections
 import copy
 import enum
 import fractions
+import functools
 import inspect
 import io
 import json
@@ -180,3 +181,28 @@ def test_a_distributed_checkpoint_of_blocks_loads_whole_into_state_that_stays_wi
     torch.testing.assert_close(
         *[x.state_dict(plain=True)["state"] for x in (first, second)], rtol=0, atol=0
     )
+
+
+@each("offloads", [False, True])
+@each("dtype", [torch.float32, torch.bfloat16])
+@each("name", OPTIMIZERS)
+def test_asking_for_a_distributed_state_dict_before_training_changes_no_step(name, dtype, offloads):
+    def start():
+        model, kind = network(dtype), getattr(fe.optim, name)
+        kind = functools.partial(fe.optim.Offload, optimizer_class=kind) if offloads else kind
+        return model, kind(model.parameters(), lr=2**-7)
+
+    asked, resumed, untouched = start(), start(), start()
+    sharded.set_optimizer_state_dict(*resumed, saved(sharded.get_optimizer_state_dict(*asked)))
+    expected = train(untouched[1], range(3))
+    assert_same(train(asked[1], range(3)), expected)
+    assert_same(train(resumed[1], range(3)), expected)
+
+
+def test_float16_master_bits_are_not_taken_for_bfloat16s():
+    narrow = [torch.ones(64, dtype=torch.float16), *parameters(torch.float16, [(64,)])]
+    narrow[1].data *= 1.01  # so only the second shows which dtype they had
+    first = fe.optim.SGD(narrow, lr=1e-6, master_bits=32)
+    masters = train(first, [0])
+    fe.optim.SGD(wide := [x.detach().float() for x in narrow]).load_state_dict(first.state_dict())
+    assert_same(wide, masters)

@@ -191,14 +191,17 @@ def is_step_observed(optimizer: torch.optim.Optimizer, by_profiler: bool = True)
     )
 
 
+class _HooksAndALast(OrderedDict[int, Any]):
+    last: Callable[..., Any]
+
+    def values(self) -> Any:
+        return [*super().values(), self.last]
+
+
 def hook_loading_last(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
     """A hook before `Optimizer.load_state_dict` that stays behind any that are registered later."""
-
-    class Hooks(OrderedDict[int, Any]):
-        def values(self) -> Any:
-            return [*super().values(), hook]
-
-    optimizer._optimizer_load_state_dict_pre_hooks = Hooks()
+    hooks = optimizer._optimizer_load_state_dict_pre_hooks = _HooksAndALast()
+    hooks.last = hook
 
 
 def is_wrapped_by_scheduler(step: Any) -> bool:

@@ -24,7 +24,7 @@ from .._core.private_torch import (
     ranks_sharing_the_optimizer,
 )
 from .._ops.api import FUNCTIONS
-from . import _capture, _checkpoint, _parcel, _scaler, _shares, _step, _storage
+from . import _capture, _checkpoint, _mending, _parcel, _scaler, _shares, _step, _storage
 from ._backward import Backward, stepping_in_backward
 from ._collect import has_totals
 from ._ema import EMA
@@ -444,7 +444,8 @@ class FusedOptimizer(Optimizer):
                 setattr(self, name, None)
             hook_loading_last(self, _checkpoint.for_loading)
         else:
-            _checkpoint.fold_master_bits(self)
+            # The next step folds them again, in case the weights are loaded after the optimiser.
+            _mending.fold_master_bits(self, keeps_them=True)
         for group in self.param_groups:
             _storage.check_group(self, f"foreach.{type(self).__name__}: in the pickle,", group, ())
         if "ema" in state:

@@ -218,7 +218,7 @@ def _load_own(
         raise ValueError(f"{label} has {LOW!r} that is neither int8 nor pairs of bytes")
     low = _tensor(f"{label} has {LOW!r}", low, _like(param, low.dtype, param.shape))
     if is_widened:
-        state[LOW] = low  # for `fold_master_bits`
+        state[LOW] = low  # for `_mending.fold_master_bits`
         return
     # How many of the finer units make one of the coarser.
     wanted, ratio = _storage.low_dtype(optimizer, group), 256 >> (param.dtype == torch.float16)
@@ -226,14 +226,6 @@ def _load_own(
         widens = wanted == torch.int16
         low = low.to(wanted) * ratio if widens else (low / ratio).round_().clamp_(-128, 127)
     state[LOW] = low.to(wanted)
-
-
-def fold_master_bits(optimizer: "FusedOptimizer") -> None:
-    """Once a load has succeeded. They stay until the next step folds them again, in case the
-    weights are loaded after the optimiser."""
-    for param, state in optimizer.state.items():
-        if isinstance(param, Tensor) and param.itemsize >= 4 and LOW in state:
-            _mending.fold(param, state[LOW])
 
 
 def _like(param: Tensor, dtype: torch.dtype, shape: Any) -> Tensor:

@@ -83,6 +83,7 @@ def asgd(
     weight_decay: float | None,
 ) -> None:
     grad = decayed(param, grad, lr, weight_decay)
+    eta.copy_(torch.where((step == 1) & (eta == 0), lr, eta))  # a trial's rate is 0
     param.mul_(1 - lambd * eta).sub_(grad, alpha=eta)
     ax.lerp_(param, mu)
     eta.copy_(lr / (1 + lambd * lr * step) ** alpha)
@@ -316,6 +317,7 @@ def rprop(
     step_size: Tensor,
     *,
     step: Counter,
+    lr: float,
     shrink: float,
     grow: float,
     smallest: float,
@@ -324,8 +326,9 @@ def rprop(
 ) -> None:
     agreement = grad * prev
     flipped = agreement < 0
-    size = torch.where(agreement > 0, step_size * grow, step_size)
-    size = torch.where(flipped, step_size * shrink, size).type_as(step_size)
+    last = torch.where(step_size == 0, lr, step_size)  # a trial's rate is 0
+    size = torch.where(agreement > 0, last * grow, last)
+    size = torch.where(flipped, last * shrink, size).type_as(step_size)
     size = size.clamp(smallest, largest)
     step_size.copy_(size)
     prev.copy_(torch.where(flipped, 0.0, grad.sign() if keeps_signs else grad))
@@ -358,7 +361,7 @@ class Rprop(BuiltIn):
         values = (*group["etas"], *group["step_sizes"])
         options = dict(zip(("shrink", "grow", "smallest", "largest"), values, strict=True))
         # In 8 bits a small gradient could lose its sign, which is all that the next step wants.
-        return options | {"keeps_signs": _storage.is_8bit(self, group)}
+        return options | {"lr": group["lr"], "keeps_signs": _storage.is_8bit(self, group)}
 
     def initial_state(self, key: str, param: Tensor, group: Group) -> Tensor:
         state = super().initial_state(key, param, group)

@@ -151,7 +151,7 @@ def _collect(optimizer: "FusedOptimizer", groups: list[Group]) -> list[Batch] | 
         if not isinstance(found, tuple):
             return found
         group, dtype = found[0], PARTS[found[1]]
-        _mending.mend_all(optimizer)  # it has been loaded, or its parameters converted
+        _mend(optimizer)
         is_seeded = "rounding_seed" not in group and _rounding.seed_for(optimizer, group)
         if is_seeded and _rounding.applies(optimizer, group, dtype):
             break  # its seed is yet to be computed
@@ -164,6 +164,12 @@ def _collect(optimizer: "FusedOptimizer", groups: list[Group]) -> list[Batch] | 
     return _collect_flattened(optimizer, groups)
 
 
+def _mend(optimizer: "FusedOptimizer") -> None:
+    """When no reading fits, the optimiser may have been loaded, or its parameters converted."""
+    _mending.mend_all(optimizer)
+    _mending.fold_master_bits(optimizer)
+
+
 def _collect_flattened(optimizer: "FusedOptimizer", given: list[Group]) -> list[Batch] | None:
     """A subclass may compute its options in any way, so the engine gets the results as groups."""
     groups, readings = [], optimizer._readings.setdefault(optimizer._active[0], [])
@@ -173,7 +179,7 @@ def _collect_flattened(optimizer: "FusedOptimizer", given: list[Group]) -> list[
         groups.append(options | {"params": group["params"], _NAMES: " ".join(options)})
     while isinstance(found := native.collect(optimizer.state, groups, readings), tuple):
         group, dtype = found[0], PARTS[found[1]]
-        _mending.mend_all(optimizer)
+        _mend(optimizer)
         if dtype not in dtypes:
             dtypes.append(dtype)
             return _collect_flattened(optimizer, given)

@@ -23,8 +23,6 @@ def mend(label: str, param: Tensor, state: dict[str, Any]) -> None:
     """Gives the formats' state back its own dtypes, or raises if it no longer fits."""
     if isinstance(state.get(LOW), Tensor):
         state[LOW] = _storage.low_as_integers(state[LOW], param)
-        if param.dtype not in MASTERED and not is_dynamo_compiling():
-            fold(param, state.pop(LOW))
     if not isinstance(state.get(COUNT), Tensor):
         return
     if state[COUNT].is_floating_point():
@@ -51,10 +49,15 @@ def check_blocks(label: str, param: Tensor, state: Any) -> None:
 
 
 @torch.no_grad()
-def fold(param: Tensor, low: Tensor) -> None:
-    """Adds master bits to a parameter that has been widened from 16 bits. One that neither dtype
-    holds exactly has been given more than its top half, and is left as it is."""
-    for dtype in MASTERED:
-        if torch.equal(high := param.to(dtype), param):
-            param.copy_(_storage.master_weight(high, low))
-            return
+def fold_master_bits(optimizer: torch.optim.Optimizer, keeps_them: bool = False) -> None:
+    """Adds them to the parameters that have been widened from 16 bits. One that 16 bits do not hold
+    has been given more than its top half, and is left as it is."""
+    params = [x for group in optimizer.param_groups for x in group["params"] if x.itemsize >= 4]
+    widened = [x for x in params if LOW in optimizer.state.get(x, ())]
+    exact = {dtype: [x for x in widened if torch.equal(x.to(dtype), x)] for dtype in MASTERED}
+    dtype = max(exact, key=lambda dtype: len(exact[dtype]))  # a checkpoint does not say which
+    for param in exact[dtype]:
+        low = _storage.low_as_integers(optimizer.state[param][LOW], param)
+        param.copy_(_storage.master_weight(param.to(dtype), low))
+    for param in () if keeps_them else widened:
+        optimizer.state[param].pop(LOW, None)

@@ -225,8 +225,7 @@ class Offload(Optimizer):
         widened = [x for x in self._with_state() if x.itemsize >= 4 and LOW in self.state[x]]
         if widened and isinstance(self._inner, FusedOptimizer):
             with self._writing(widened) as inner:
-                for twin in map(self._twins.__getitem__, widened):
-                    _mending.mend("foreach.Offload: a parameter", twin, inner.state[twin])
+                _mending.fold_master_bits(inner)
 
     def _trained(self) -> list[Tensor]:
         return [x for x in self._params() if x.requires_grad or x.grad is not None]

@@ -93,7 +93,7 @@ def _update(
     if not compiling and cuda.is_capturing():
         _capture.check(optimizer, jobs, pending)
     counts = _counts_rounding(jobs)
-    minds = ema is not None or counts or optimizer.shared_state
+    minds = ema is not None or counts or optimizer.shared_state or pending.added
     is_trial = bool(minds) and not compiling and is_a_trial(groups)
     if optimizer.shared_state:
         optimizer._is_template[0] = is_trial
@@ -121,7 +121,7 @@ def _update(
 
     for _, (_, options) in () if skip is None and scale is None else jobs:
         options.update({key: x for key, x in ((SKIP, skip), (SCALE, scale)) if x is not None})
-    _run(optimizer, jobs, norm, pending)
+    _run(optimizer, _beyond_a_trial(jobs, pending) if is_trial else jobs, norm, pending)
     if scale is not None and not native.are_plain(stored_gradients(groups)):
         _scaler.unscale_sparse(optimizer, scale)
     if norm is not None:
@@ -195,8 +195,9 @@ class Parts:
                 )
             for _, (_, options) in jobs if self._scale is not None else ():
                 options[SCALE] = self._scale
-            _run(optimizer, jobs, self._norm, pending)
             self._counts |= _counts_rounding(jobs)
+            jobs = _beyond_a_trial(jobs, pending) if self._is_trial else jobs
+            _run(optimizer, jobs, self._norm, pending)
             return True
 
         _undoably(self._optimizer, update)
@@ -289,3 +290,9 @@ def is_a_trial(groups: list[Group]) -> bool:
             return False
     grads = gradients(groups)
     return bool(grads) and not FUNCTIONS["total_norm"](grads)
+
+
+def _beyond_a_trial(jobs: list[Job], pending: Pending) -> list[Job]:
+    """A trial that has made state is done, and counts as no step. But a rule that takes `first`
+    would have no other chance to see it."""
+    return [job for job in jobs if not pending.added or "first" in job[1][1]]
