@@ -63,10 +63,10 @@ def test_fine_tuning_follows_pytorch(example):
     assert losses("ours") == pytest.approx(expected, abs=1e-4)
 
 
-def test_every_format_follows_float32_but_plain_bfloat16(example):
+def test_every_format_follows_float32_but_rounding_to_nearest(example):
     curves = example("formats").compare(steps=50, seeds=1, lr=2e-4)
     losses = {name: curve[0, -1].item() for name, curve in curves.items()}
-    assert losses.pop("bfloat16") > losses["float32"] + 0.1
+    assert losses.pop("bfloat16, to nearest") > losses["float32"] + 0.1
     assert list(losses.values()) == pytest.approx([losses["float32"]] * 5, abs=0.02)
 
 

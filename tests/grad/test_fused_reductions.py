@@ -177,3 +177,14 @@ def test_random_functions_with_reductions(seed):
     for way in (WAYS[seed % len(WAYS)], by_backward, by_create_graph):
         message = f"{way.__name__} of {source}: {{}}".format
         assert_close(way(ours, xs), way(theirs, xs), msg=message)
+
+
+@pytest.mark.parametrize("dims", [{}, {"dim": -1, "keepdim": True}])
+def test_a_deviation_of_zero_has_pytorchs_gradient(dims):
+    def normalised(x):
+        return (x - x.mean(**dims)) / (x.std(**dims) + 0.5)
+
+    xs = [torch.ones(2, 3, requires_grad=True), torch.randn(2, 3, requires_grad=True)]
+    seeds = [torch.randn(2, 3) for _ in xs]
+    found = torch.autograd.grad(fe.fuse(normalised)(xs), xs, seeds)
+    torch.testing.assert_close(found, torch.autograd.grad(list(map(normalised, xs)), xs, seeds))

@@ -201,3 +201,75 @@ def test_a_state_dict_has_pytorchs_keys_alone():
     ours, theirs = (x.AdamW(network(torch.bfloat16).parameters()) for x in (fe.optim, torch.optim))
     train(ours, range(2))
     assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
+
+
+@each("length", [1, 10])
+@each("restart", ["SGD", "AdamW", "Adagrad", "Offload", "new state"])
+def test_short_rounds_do_not_draw_the_same_bits_again(restart, length):
+    def wrap(optimizer):
+        params, taken = optimizer.param_groups[0]["params"], []
+
+        def step():
+            nonlocal optimizer
+            if restart == "new state" and len(taken) % length == 0:
+                optimizer.state.clear()
+            elif len(taken) % length == 0:
+                optimizer = build(params)
+            taken.append(optimizer.step())
+
+        return step
+
+    def build(params):
+        if restart == "Offload":
+            return fe.optim.Offload(params, fe.optim.AdamW, lr=2e-4)
+        return getattr(fe.optim, restart.replace("new state", "AdamW"))(params, lr=2e-4)
+
+    found, exact = (descend(build, x, 300, 1.0, wrap) for x in (torch.bfloat16, torch.float64))
+    assert found.mean().item() == pytest.approx(exact.mean().item(), rel=0.03)
+    assert found.max() < exact.max() + 0.1  # the same bits take some to 0.5 and beyond
+
+
+def test_a_run_that_has_restarted_resumes_to_the_same_bits():
+    first = fe.optim.AdamW((model := network(torch.bfloat16)).parameters())
+    train(first, range(3))
+    second = fe.optim.AdamW(copy.deepcopy(model).parameters())
+    second.load_state_dict(saved(first.state_dict()))
+    first.state.clear(), second.state.clear()
+    assert_same(train(second, range(3)), train(first, range(3)))
+    third = fe.optim.AdamW(copy.deepcopy(model).parameters())
+    third.load_state_dict(saved(first.state_dict()))
+    assert_same(train(third, range(3)), train(first, range(3)))
+
+
+class Centred(fe.optim.FusedOptimizer):
+    @fe.fuse
+    def rule(param, grad, square_avg, grad_avg, *, lr):
+        square_avg.lerp_(grad * grad, 0.01), grad_avg.lerp_(grad, 0.01)
+        param -= lr * grad / ((square_avg - grad_avg * grad_avg).sqrt() + 1e-8)
+
+
+@each("is_own", [False, True])
+def test_a_variance_from_two_averages_stays_positive(is_own):
+    param, exact = torch.zeros(1024, dtype=torch.bfloat16), torch.zeros(1024, dtype=torch.float64)
+    ours = (
+        Centred([param], {"lr": 1e-4}) if is_own else fe.optim.RMSprop([param], 1e-4, centered=True)
+    )
+    theirs = torch.optim.RMSprop([exact], 1e-4, centered=True)
+    for _ in range(1500):
+        param.grad = (1 + 0.03 * torch.randn(1024)).bfloat16()
+        exact.grad = param.grad.double()
+        ours.step(), theirs.step()
+    assert ((param - exact) / exact).abs().max() < 0.5
+
+
+def test_a_second_moment_that_float16_has_lost_takes_no_large_step():
+    param = torch.zeros(4096, dtype=torch.float16)
+    first, theirs, second = (x.AdamW([param]) for x in (fe.optim, torch.optim, fe.optim))
+    for _ in range(20):
+        param.grad = 1e-3 * torch.randn_like(param)
+        first.step()
+    theirs.load_state_dict(saved(first.state_dict()))
+    second.load_state_dict(saved(theirs.state_dict()))
+    before, param.grad = param.clone(), 1e-5 * torch.randn_like(param)
+    second.step()
+    assert (param - before).abs().max() < 2e-3

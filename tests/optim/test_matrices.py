@@ -239,3 +239,15 @@ def test_a_group_without_muon_has_adamws_betas_and_eps(eps):
                 optimizer.param_groups[0].update(betas=(0.7, 0.8), eps=3 * eps)
             optimizer.step()
     torch.testing.assert_close(*params)
+
+
+@each("shape", [(8, 16, 64), (64, 64), (64, 1, 128)])
+def test_a_stack_keeps_8bit_momentum(shape):
+    params = [torch.zeros(shape) for _ in range(2)]
+    packed = fe.optim.Muon(params[:1], layout="stack", state_dtype="8bit")
+    plain = fe.optim.Muon(params[1:], layout="stack")
+    for _ in range(3):
+        params[0].grad = params[1].grad = torch.randn(shape)
+        packed.step(), plain.step()
+    assert packed.state[params[0]]["momentum_buffer"].dtype == torch.uint8
+    assert (params[0] - params[1]).norm() < 0.05 * params[1].norm()

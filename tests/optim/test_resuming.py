@@ -206,3 +206,10 @@ def test_float16_master_bits_are_not_taken_for_bfloat16s():
     masters = train(first, [0])
     fe.optim.SGD(wide := [x.detach().float() for x in narrow]).load_state_dict(first.state_dict())
     assert_same(wide, masters)
+
+
+def test_offload_makes_another_classs_options_plain():
+    group = {"params": parameters(torch.float32), "tags": collections.UserList("ab")}
+    optimizer = fe.optim.Offload([group], torch.optim.Adam, betas=collections.UserList([0.5, 0.6]))
+    (loaded,) = saved(optimizer.state_dict())["param_groups"]
+    assert (loaded["betas"], loaded["tags"]) == ((0.5, 0.6), ("a", "b"))

@@ -149,7 +149,14 @@ def test_state_that_is_rebound_and_so_not_saved_is_caught():
         momentum = 0.9 * momentum + grad
         param -= momentum
 
+    def rebinds_after_a_write(param, grad, momentum):
+        momentum.mul_(0.9)
+        momentum = momentum + grad
+        param -= momentum
+
     param = ones()
+    with pytest.raises(fe.FuseError, match="rebinds `momentum`"):
+        optimizer_of(rebinds_after_a_write, [param]).step()
     with pytest.raises(fe.FuseError, match="rebinds `total`"):
         optimizer_of(rebinds, [param], scalar_state=("total",)).step()
     optimizer = optimizer_of(saves, [param], scalar_state=("total",))

@@ -136,6 +136,7 @@ def flattened(optimizer):
     "name, options",
     [
         *[(name, {}) for name in ("Muon", "Adafactor", "LAMB", "StableAdamW", "Prodigy")],
+        ("AdamWScheduleFree", {}),
         ("Adagrad", {"rowwise": True}),
         ("AdamW", {"cautious": True}),
         ("AdamW", {"max_grad_norm": 1.0}),

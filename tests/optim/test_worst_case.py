@@ -194,7 +194,36 @@ def velocity(param, grad, speed, *, lr):
     param += speed
 
 
+def keyword_power(param, grad, mean, square, *, lr):
+    mean.lerp_(grad, 0.1), square.lerp_(grad * grad, 0.05)
+    param -= lr * mean * (square + 1e-16) ** (-500 * lr)
+
+
+def arctangent(param, grad, mean, square, *, lr):
+    param -= lr * torch.atan2(mean.lerp_(grad, 0.1), square.lerp_(grad * grad, 0.05).sqrt())
+
+
+def logarithm(param, grad, mean, square, *, lr):
+    mean.lerp_(grad, 0.1), square.lerp_(grad * grad, 0.05)
+    param -= lr * mean * (-0.5 * (square + 1e-16).log()).exp()
+
+
+def negated(param, grad, mean, square, *, lr):
+    mean.lerp_(grad, 0.1), square.lerp_(-grad * grad, 0.05)
+    param -= lr * mean / ((-square).sqrt() + 1e-8)
+
+
+def trend(param, grad, fast, slow, square, *, lr):
+    fast.lerp_(grad, 0.11), slow.lerp_(grad, 0.1), square.lerp_(grad * grad, 0.01)
+    param -= lr * (fast - slow) / (square.sqrt() + 1e-8)
+
+
 WIDE = {
+    keyword_power: set(),
+    arctangent: set(),
+    logarithm: set(),
+    negated: {"square"},
+    trend: {"fast", "slow"},
     centred: {"mean", "square"},
     lookahead: {"slow"},
     dual_averaging: {"total", "square"},

@@ -95,6 +95,7 @@ def whole_runs():
         "master 32": ("AdamW", bfloat16, (41, 100), {"master_bits": 32}),
         "8-bit": ("AdamW", bfloat16, (41, 100), {"master_bits": 24, "state_dtype": "8bit"}),
         "8-bit Rprop": ("Rprop", float32, (41, 100), {"state_dtype": "8bit"}),
+        "8-bit Adadelta": ("Adadelta", float32, (41, 100), {"state_dtype": "8bit"}),
         "float16": ("AdamW", float16, (5, 7), {}),
         "3-D Muon": ("Muon", float32, (3, 4, 5), {}),
         "Prodigy": ("Prodigy", float32, (5, 7), {}),

@@ -77,9 +77,18 @@ def test_a_pickled_optimizer_resumes(name):
     recipes.train(model, optimizer, [6])
 
 
-WHOLE_RUNS = ["master 32", "8-bit", "8-bit Rprop", "float16", "3-D Muon", "Prodigy"]
+WHOLE_RUNS = [
+    "master 32",
+    "8-bit",
+    "8-bit Rprop",
+    "8-bit Adadelta",
+    "float16",
+    "3-D Muon",
+    "Prodigy",
+]
 
 
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 @each("label", WHOLE_RUNS)
 @each("source", ["pickled", "state"])
 def test_a_run_with_more_than_pytorchs_keys_resumes(label, source):

@@ -196,3 +196,24 @@ def test_a_stage_may_draw_and_causes_no_new_trace(capsys):
     torch.manual_seed(0)
     assert_same(found, [(X + torch.rand(2)) * 2 for _ in found])
     assert capsys.readouterr().out == "traced\n"
+
+
+def catches_the_refusal(x):
+    try:
+        return x / x.max().item()
+    except RuntimeError:
+        return x
+
+
+def checked(x):
+    if not isinstance(x, torch.Tensor):
+        raise TypeError("not a tensor")
+    return x
+
+
+@pytest.mark.parametrize(
+    "body", [catches_the_refusal, lambda x: checked(x) + 1, lambda x: x + torch.finfo(x.dtype).eps]
+)
+def test_a_refusal_is_not_hidden_by_what_the_body_does_next(body):
+    with pytest.raises(fe.FuseError, match="cannot fuse"):
+        fe.fuse(body)([torch.ones(2)])

@@ -246,10 +246,11 @@ def cut(
     writes: dict[Kind, dict[int, int]] = {main: {}}
     cutter = _Cutter(graph, kinds, dtypes, is_tracked)
     # Random numbers follow the order of a sweep, which is another in a reduction along dimensions.
+    # So do 8-bit blocks.
     for index in reachable(
         graph.nodes, [i for i, n in enumerate(graph.nodes) if n.head == "along"]
     ):
-        if graph.nodes[index].draws:
+        if graph.nodes[index].draws or graph.nodes[index].head == "unpack":
             cutter.keep(index)
     for k, (node, kind) in enumerate(zip(graph.returns, returned, strict=True)):
         outputs.setdefault(kind or main, []).append(k)

@@ -5,6 +5,7 @@ import numbers
 import sys
 import traceback
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from . import questions
 
 TYPE_TEST = "a test of a type; select the variant with a keyword-only bool or str"
 _DTYPE_TEST = "a test on a dtype; select the variant with a keyword-only bool or str"
+REFUSALS: ContextVar[list[FuseError]] = ContextVar("refusals")  # in the trace that is under way
 
 
 def refuse(what: str) -> NoReturn:
@@ -29,7 +31,9 @@ def refuse(what: str) -> NoReturn:
 
 def refuse_at(what: str, frame: traceback.FrameSummary | None) -> NoReturn:
     where = f"\n  {frame.filename}:{frame.lineno}: {frame.line}" if frame else ""
-    raise FuseError(f"cannot fuse {what}{where}")
+    error = FuseError(f"cannot fuse {what}{where}")
+    REFUSALS.get([]).append(error)
+    raise error
 
 
 class Tracer(Builder):
@@ -400,6 +404,13 @@ def _variance(x: Symbol, *args: Any, unbiased: bool | None = None, **kwargs: Any
     return _table_op(OPS["var"], x, *args, **kwargs, **correction)
 
 
+def _deviation(*args: Any, **kwargs: Any) -> Symbol:
+    """Where it is 0 so is its gradient, as in PyTorch; a root's would be NaN."""
+    variance = _variance(*args, **kwargs)
+    is_zero: Any = variance == 0
+    return apply("where", is_zero, variance, apply("where", is_zero, 1, variance).sqrt())
+
+
 def count(x: Symbol) -> Symbol:
     """The number of elements, as an int64 reduction that reads no memory."""
     integers = Symbol(x.builder, x.builder.add("to", x.peek(), literal="int64"))
@@ -449,7 +460,7 @@ CALLS |= {
     "min": functools.partial(_extreme, "min"),
     "max": functools.partial(_extreme, "max"),
     "var": _variance,
-    "std": lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),
+    "std": _deviation,
     "frexp": _frexp,
     "rsub": lambda x, other, *, alpha=1: apply("sub", other, x, alpha),
     "clone": Symbol.clone,

@@ -14,7 +14,7 @@ from .._core.graph import MAX_ARGUMENTS, ROLES, Graph
 from . import captures, libraries
 from .beyond import ENTRY, SEED
 from .questions import is_library
-from .symbol import TYPE_TEST, Recorder, Symbol, Tracer, apply, refuse, refuse_at
+from .symbol import REFUSALS, TYPE_TEST, Recorder, Symbol, Tracer, apply, refuse, refuse_at
 
 SYMBOLIC = Ellipsis  # marks an argument that is a list or a scalar, and selects no variant
 
@@ -171,6 +171,30 @@ def name_of(function: Any) -> str:
     return name if name.isidentifier() else "fused"
 
 
+def _result_of(builder: Tracer, body: Callable[[], Any]) -> Any:
+    """A refusal stands, even if the body has caught it, or has failed for its cause."""
+    token = REFUSALS.set([])
+    try:
+        result = body()
+    except (TypeError, AssertionError) as error:
+        if "DTypeOf" in str(error):
+            refuse("a use of a dtype other than in .to(); pass what you need as a keyword")
+        _raise_refusals(builder)
+        raise
+    else:
+        _raise_refusals(builder)
+    finally:
+        REFUSALS.reset(token)
+    return result
+
+
+def _raise_refusals(builder: Tracer) -> None:
+    for error in REFUSALS.get():
+        raise error
+    for question in builder.questions.values():
+        refuse_at(*question)
+
+
 def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Traced:
     declared = _declarations(function, slots)
     name = name_of(function).lstrip("_") if is_ours else name_of(function)
@@ -185,9 +209,7 @@ def trace(function: Any, slots: Sequence[Slot], is_ours: bool, lift: bool) -> Tr
             )
             for role, label in declared
         ]
-        result = call_with(for_symbols(function), slots, symbols)
-    for question in builder.questions.values():
-        refuse_at(*question)
+        result = _result_of(builder, lambda: call_with(for_symbols(function), slots, symbols))
     stops_gradients = not is_ours and isinstance(builder, Recorder) and builder.stops_gradients
 
     packing = "none" if result is None else "tuple" if isinstance(result, (tuple, list)) else "one"

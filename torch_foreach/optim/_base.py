@@ -24,7 +24,7 @@ from .._core.private_torch import (
     ranks_sharing_the_optimizer,
 )
 from .._ops.api import FUNCTIONS
-from . import _capture, _checkpoint, _mending, _parcel, _scaler, _shares, _step, _storage
+from . import _capture, _checkpoint, _mending, _parcel, _rounding, _scaler, _shares, _step, _storage
 from ._backward import Backward, stepping_in_backward
 from ._collect import has_totals
 from ._ema import EMA
@@ -221,6 +221,8 @@ class FusedOptimizer(Optimizer):
         if not isinstance(dtype, torch.dtype):
             # Of the narrow floats, only bfloat16 has the range for the square of a gradient.
             is_kept = param.dtype == torch.bfloat16 and not _storage.has_format(self, group)
+            if is_kept and self._keyword(group, "rounding") is None:
+                is_kept = key not in self._cancelling_keys(group)
             dtype = torch.float32 if param.itemsize < 4 and not is_kept else None
         return _storage.zeros_like(param, None if param.is_complex() else dtype)
 
@@ -233,6 +235,10 @@ class FusedOptimizer(Optimizer):
 
     def _wide_keys(self, group: Group) -> tuple[str, ...]:
         return (*self._wide_state, *self._small_keys(group))
+
+    def _cancelling_keys(self, group: Group) -> tuple[str, ...]:
+        """State whose difference is a divisor, which 16 bits could make negative."""
+        return () if self._rule.is_built_in else _storage.cancelling_keys(self, group)
 
     def _small_keys(self, group: Group) -> tuple[str, ...]:
         """State of a built-in rule that does not have the parameter's shape."""
@@ -446,6 +452,7 @@ class FusedOptimizer(Optimizer):
         else:
             # The next step folds them again, in case the weights are loaded after the optimiser.
             _mending.fold_master_bits(self, keeps_them=True)
+            _rounding.note_seeds(self)
         for group in self.param_groups:
             _storage.check_group(self, f"foreach.{type(self).__name__}: in the pickle,", group, ())
         if "ema" in state:

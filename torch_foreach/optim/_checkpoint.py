@@ -14,6 +14,20 @@ from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, check_keywords,
 if TYPE_CHECKING:
     from ._base import FusedOptimizer
 
+# In float16, PyTorch's divisors underflow while their numerators do not. A zero there is taken as
+# the most that it can have been.
+_DIVISORS = (
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    "exp_inf",
+    "square_avg",
+    "sum",
+    "row_var",
+    "col_var",
+    "variance",
+)
+_FLOAT16_ZERO = 2.0**-25
+
 
 def for_saving(optimizer: "FusedOptimizer", state_dict: dict[str, Any], as_floats: bool) -> None:
     """Makes it whole, and such that `torch.load` takes it with `weights_only=True`."""
@@ -169,6 +183,9 @@ def _state(
         if saved.get(key) is not None:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
                 model = _storage.model_of(optimizer, key, param, group)
+            is_half = getattr(saved[key], "dtype", None) == torch.float16 != model.dtype
+            if is_half and key in _DIVISORS and optimizer._rule.is_built_in:
+                saved = {**saved, key: saved[key].float().clamp_(min=_FLOAT16_ZERO)}
             if _storage.holds_blocks(saved[key], param):
                 saved = {**saved, key: _blocks(f"{label} has {key!r}", saved[key], param)}
             if _storage.packs(optimizer, key, param, group, model):

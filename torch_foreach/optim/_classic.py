@@ -303,10 +303,11 @@ class RMSprop(BuiltIn):
         momentum = () if is_off(group["momentum"]) else ("momentum_buffer",)
         return ("step", "square_avg", *momentum, *(("grad_avg",) if group["centered"] else ()))
 
+    def _cancelling_keys(self, group: Group) -> tuple[str, ...]:
+        return ("square_avg", "grad_avg") if group["centered"] else ()
+
     def _wide_keys(self, group: Group) -> tuple[str, ...]:
-        # The variance is the difference of these two, which rounding could make negative.
-        centered = ("square_avg", "grad_avg") if group["centered"] else ()
-        return (*super()._wide_keys(group), *centered)
+        return (*super()._wide_keys(group), *self._cancelling_keys(group))
 
 
 @fuse

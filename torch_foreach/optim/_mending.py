@@ -3,7 +3,7 @@
 Wrappers put a state dict's tensors straight into `state`, some after casting them to floats.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,17 @@ from torch.compiler import is_dynamo_compiling
 from . import _storage
 from ._formats import COUNT, LOW, MASTERED
 
+if TYPE_CHECKING:
+    from ._base import FusedOptimizer
 
-def mend_all(optimizer: torch.optim.Optimizer) -> None:
+
+def mend_all(optimizer: "FusedOptimizer") -> None:
     for at, param in enumerate(x for group in optimizer.param_groups for x in group["params"]):
         label = f"foreach.{type(optimizer).__name__}: parameter {at}"
-        mend(label, param, optimizer.state.get(param, {}))
+        mend(label, param, state := optimizer.state.get(param, {}))
+        for key in optimizer._wide_state:  # an earlier release packed some of these
+            if _storage.holds_blocks(state.get(key), param):
+                state[key] = _storage.unpacked(state[key], param)
 
 
 def mend(label: str, param: Tensor, state: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from .._core.private_torch import hook_loading_last, never_compiled, version_of
 from .._ops.api import FUNCTIONS
-from . import _mending, _parcel, _scaler, _shares, _step, _storage
+from . import _mending, _parcel, _scaler, _step, _storage
 from ._backward import Backward, stepping_in_backward
 from ._base import FusedOptimizer, Loss, Params
 from ._collect import refuse_sparse
@@ -27,7 +27,7 @@ from ._gate import inverse_of
 from ._host_state import hosted, unhosted
 from ._keywords import Capturable, explain_keywords
 from ._link import Link
-from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group
+from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, plain
 from ._transfers import Transfers
 from ._twin_averages import TwinAverages
 from ._twins import Twins
@@ -76,7 +76,7 @@ class Offload(Optimizer):
         super().__init__(params, {})
         self._start(kwargs.pop("ema", None))
         groups = [self._new_group(group) for group in self.param_groups]
-        self._inner = optimizer_class(groups, *args, **kwargs)
+        self._inner = optimizer_class(groups, *plain(args), **plain(kwargs))
         if isinstance(self._inner, torch.optim.LBFGS):
             raise TypeError(
                 "foreach.Offload: LBFGS runs the model within its step, which it cannot here"
@@ -203,8 +203,6 @@ class Offload(Optimizer):
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. Returns what `closure` returns."""
-        if isinstance(self._inner, FusedOptimizer) and not self._inner._readings:
-            _shares.check(self._inner, self.param_groups)  # a twin has none of a wrapper's marks
         self._fold_master_bits()
         if isinstance(closure, Backward):
             with self._hosted(self._trained()), self._in_parts() as transfers:
@@ -335,7 +333,8 @@ class Offload(Optimizer):
             with self._hosted() as inner:
                 self._twins.refresh(self._with_state())  # from which missing state may be made
                 inner.state.update({key: unhosted(own) for key, own in inner.state.items()})
-                return _parcel.drop(inner.state_dict(**options))
+                saved = _parcel.drop(inner.state_dict(**options))
+                return saved | {"param_groups": plain(saved["param_groups"])}
 
         with self.register_state_dict_post_hook(replace, prepend=True):
             return super().state_dict()

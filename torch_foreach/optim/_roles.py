@@ -12,7 +12,10 @@ PARAM, GRAD = 0, 1  # the arguments that every step's graph starts with
 
 _COPIES = ("widen", "assign", "as", "like", "to", "dither")  # of their first input
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isfinite")
-_DIVISORS = {"div": 1, "addcdiv": 2, "reciprocal": 0, "rsqrt": 0}  # and which input that is
+# Ops that magnify a small value's error as a quotient does, and which input that is.
+_DIVISORS = {"addcdiv": 2, **dict.fromkeys(("div", "atan2", "div_floor", "div_trunc"), 1)}
+_DIVISORS |= dict.fromkeys(("reciprocal", "rsqrt", "log", "log2", "log10"), 0)
+_UNSIGNING = ("abs", "neg", "square", "hypot")  # which show that their input may be negative
 _ROOTS = ("sqrt", "cbrt", "pow")
 _TERMS = {"add": 2, "sub": 1, "addcmul": 1, "addcdiv": 1}  # the first inputs count in full
 
@@ -67,8 +70,9 @@ class Roles:
         return self._nodes[index].head in LITERALS and self._nodes[index].number < 0
 
     def _divisor_in(self, node: Node) -> list[int]:
-        if node.head == "pow" and self._is_negative(node.inputs[1]):
-            return [node.inputs[0]]
+        if node.head == "pow":
+            exponent = self._nodes[node.inputs[1]]
+            return [] if exponent.head in LITERALS and exponent.number > 0 else [node.inputs[0]]
         return [node.inputs[_DIVISORS[node.head]]] if node.head in _DIVISORS else []
 
     @functools.cached_property
@@ -91,8 +95,22 @@ class Roles:
         sums |= self.divisors() if sums & self._feeding(PARAM) else set()
         # A value that is rounded to zero would take another branch for one of these, for good.
         tested = {b for a in unfed for b in self._feeding(a, past_tests=True)} & self._state
-        found = unfed | sums | tested | self._cancelling() | self._beside_the_weights()
-        return found | self._compounding()
+        found = unfed | sums | tested | self.cancelling() | self._beside_the_weights()
+        step = self._terms(tuple(i for new in self._weights for i in self._nodes[new].reads))
+        return found | self._compounding() | self._differences(step) | self._signed_divisors()
+
+    def _signed_divisors(self) -> set[int]:
+        """Only a block with no negative value keeps its small ones from zero."""
+        found: set[int] = set()
+        for index in self._terms(tuple(self._divisors)) - self._stands_for.keys():
+            node = self._nodes[index]
+            if node.head in _UNSIGNING or (
+                node.head == "mul" and any(map(self._is_negative, node.inputs))
+            ):
+                found |= self._sources(index) & self._state
+            elif node.head == "sub":
+                found |= self._sources(node.inputs[1]) & self._state
+        return found
 
     def _compounding(self) -> set[int]:
         """State whose own root scales what is added to it, as in Adadelta, with all that feeds it.
@@ -114,15 +132,19 @@ class Roles:
             index = self._origin(node.inputs[own[0]])
         return index == self._arguments[argument]
 
-    def _cancelling(self) -> set[int]:
+    def cancelling(self) -> set[int]:
         """The terms of a difference that is a divisor or under a root, as a variance is."""
         roots = [node.inputs[0] for node in self._nodes if node.head in _ROOTS]
+        return self._differences(self._terms((*self._divisors, *roots)))
+
+    def _differences(self, nodes: set[int]) -> set[int]:
+        """State from which one of these nodes subtracts other state."""
         found: set[int] = set()
-        for index in self._terms((*self._divisors, *roots)) - self._stands_for.keys():
-            node = self._nodes[index]
-            if node.head == "sub" or (node.head in _TERMS and self._is_negative(node.inputs[-1])):
-                terms = self._sources(index) & self._state
-                found |= terms if len(terms) > 1 else set()
+        for index in nodes - self._stands_for.keys():
+            head, inputs, _ = self._nodes[index]
+            if head == "sub" or (head in _TERMS and self._is_negative(inputs[-1])):
+                left, right = (self._sources(*x) & self._state for x in (inputs[:1], inputs[1:]))
+                found |= left | right if left and right and len(left | right) > 1 else set()
         return found
 
     def _beside_the_weights(self) -> set[int]:

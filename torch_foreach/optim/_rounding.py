@@ -6,9 +6,12 @@ the parameter's own `step`, so a checkpoint needs no key that PyTorch's lack.
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core.graph import Graph, Node
 from .._core.rewrite import Rewrite
@@ -23,6 +26,8 @@ KEY, COUNT, ENTRIES = "rounding.key", "rounding.count", "rounding.entry"  # scal
 
 _GOLDEN = 0x9E3779B97F4A7C15  # spreads small integers over all the bits of a key
 _NARROW = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+# For each parameter that any optimiser has rounded, the last seed, and whose it was.
+_SEEDS = WeakIdKeyDictionary()
 
 
 def applies(optimizer: "FusedOptimizer", group: Group, dtype: torch.dtype) -> bool:
@@ -55,8 +60,7 @@ def is_counted_by(optimizer: "FusedOptimizer", group: Group) -> bool:
 
 
 def counts_steps(optimizer: "FusedOptimizer", group: Group) -> bool:
-    draws = any(applies(optimizer, group, x) for x in {p.dtype for p in group["params"]})
-    return draws and is_counted_by(optimizer, group)
+    return bool(_drawing(optimizer, group)) and is_counted_by(optimizer, group)
 
 
 def options_for(optimizer: "FusedOptimizer", group: Group) -> Group:
@@ -78,6 +82,44 @@ def advance(optimizer: "FusedOptimizer", is_trial: bool, skip: Any = None) -> No
             count = group.get("rounding_step", 0)
             count += (not is_trial) if skip is None or is_trial else ~skip  # in place, if a tensor
             group["rounding_step"] = count
+
+
+def _original(param: Tensor) -> Tensor:
+    """Of `Offload`'s twin, or else itself."""
+    return getattr(param, "twin_of", lambda: param)()
+
+
+def _drawing(optimizer: "FusedOptimizer", group: Group) -> list[Tensor]:
+    dtypes = {x for x in {p.dtype for p in group["params"]} if applies(optimizer, group, x)}
+    return [param for param in group["params"] if param.dtype in dtypes] if dtypes else []
+
+
+def _has_begun(optimizer: "FusedOptimizer", param: Tensor, group: Group) -> bool:
+    return "rounding_step" in group or bool(optimizer.state.get(param, {}).get("step", 0))
+
+
+def renew(optimizer: "FusedOptimizer", restarted: Iterable[Tensor] = ()) -> None:
+    """Where a count starts again, in a new optimiser or new state, it takes another seed. With the
+    same bits in every round, the same few weights would do all the moving."""
+    ids = set(map(id, restarted))
+    for group in optimizer.param_groups if _SEEDS and optimizer.seed is None else ():
+        if "rounding_step" in group or group.get("seed") is not None:
+            continue
+        seeds = []
+        for param in _drawing(optimizer, group):
+            seed, owner = _SEEDS.get(_original(param), (None, optimizer._itself))
+            is_new = owner is not optimizer._itself and not _has_begun(optimizer, param, group)
+            seeds += [seed] if seed is not None and (is_new or id(param) in ids) else []
+        if seeds:
+            group.update(rounding_seed=(max(seeds) + _GOLDEN) % 2**62, rounding_step=0)
+
+
+def note_seeds(optimizer: "FusedOptimizer") -> None:
+    for group in optimizer.param_groups:
+        seed = seed_for(optimizer, group)
+        for param in _drawing(optimizer, group):
+            if _has_begun(optimizer, param, group):
+                _SEEDS[_original(param)] = seed, optimizer._itself
 
 
 def _key(new: Rewrite, n: int) -> int:

@@ -52,6 +52,11 @@ def check(optimizer: "FusedOptimizer", groups: list[Group]) -> None:
             f"{label} an ema would see the model before the wrapper has given it the stepped flat "
             "shares; call ema.update() after each step"
         )
+    if hasattr(optimizer, "eval") and not flattened:
+        raise RuntimeError(
+            f"{label} eval() would move its flat shares, and not the model that is evaluated and "
+            f"saved; {_INSTEAD}"
+        )
     ids = set(map(id, shares))
     for group in groups:
         share = next((param for param in group["params"] if id(param) in ids), None)

@@ -88,6 +88,9 @@ def _update(
     optimizer: "FusedOptimizer", pending: Pending, overflowed: Tensor | None = None
 ) -> bool:
     ema, groups, compiling = optimizer._ema, optimizer.param_groups, is_dynamo_compiling()
+    is_first = not compiling and not optimizer._readings
+    if is_first and not is_a_trial(groups):
+        _rounding.renew(optimizer)
     scale = None if overflowed is None else _scaler.scale_for_the_pass(optimizer)
     jobs = jobs_of(optimizer, groups, pending)
     if not compiling and cuda.is_capturing():
@@ -131,9 +134,16 @@ def _update(
         _step_averages.move(optimizer, rest, ema._decay, skip)
     if counts:
         _rounding.advance(optimizer, is_trial, skip)
+    if (is_first or pending.added) and not (compiling or is_trial):
+        _rounding.renew(optimizer, _restarted(pending))
+        _rounding.note_seeds(optimizer)
     if can_gate and not is_gated and not compiling:
         _capture.settle(optimizer, everywhere=True)
     return True
+
+
+def _restarted(pending: Pending) -> list[Tensor]:
+    return [param for param, key, _ in pending.added if key == "step"]
 
 
 def _counts_rounding(jobs: list[Job]) -> bool:
@@ -175,6 +185,9 @@ class Parts:
         for place, (param, _) in enumerate(self._params):
             self._places.setdefault(id(param), []).append(place)
         optimizer._is_template[0] = is_trial
+        self._is_first, self._restarted = not optimizer._readings, list[Tensor]()
+        if self._is_first and not is_trial:
+            _rounding.renew(optimizer)
         self._scale = scale  # a GradScaler's, by which the passes unscale
 
     def take(self, params: Sequence[Tensor]) -> None:
@@ -196,6 +209,7 @@ class Parts:
             for _, (_, options) in jobs if self._scale is not None else ():
                 options[SCALE] = self._scale
             self._counts |= _counts_rounding(jobs)
+            self._restarted += _restarted(pending)
             jobs = _beyond_a_trial(jobs, pending) if self._is_trial else jobs
             _run(optimizer, jobs, self._norm, pending)
             return True
@@ -208,6 +222,9 @@ class Parts:
                 _step_averages.move(self._optimizer, self._averages, self._decay)
         if self._counts:
             _rounding.advance(self._optimizer, self._is_trial)
+        if (self._is_first or self._restarted) and not self._is_trial:
+            _rounding.renew(self._optimizer, self._restarted)
+            _rounding.note_seeds(self._optimizer)
 
 
 def _run(

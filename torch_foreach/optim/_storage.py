@@ -244,6 +244,16 @@ def _fragile_keys(update: Any, lists: Any, options: Any) -> tuple[str, ...]:
     return tuple(graph.names[a] for a in Roles(graph).fragile())
 
 
+@constant_when_compiled
+def _cancelling_keys(update: Any, lists: Any, options: Any) -> tuple[str, ...]:
+    graph = update._graph(lists, dict(options))
+    return tuple(graph.names[a] for a in Roles(graph).cancelling())
+
+
+def cancelling_keys(optimizer: "FusedOptimizer", group: Group) -> tuple[str, ...]:
+    return _cancelling_keys(*_variant(optimizer, group))
+
+
 def packs(
     optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group, model: Tensor
 ) -> bool:

@@ -1,5 +1,6 @@
 """The host's copy of each parameter, and whether it still equals the parameter."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ class Twins:
             twin = torch.empty(0, device="cpu")
             twin = nn.Parameter(twin) if isinstance(param, nn.Parameter) else twin
             twin.grad_dtype = None
+            vars(twin)["twin_of"] = weakref.ref(param)
         if (twin.dtype, twin.shape) != (param.dtype, param.shape):
             twin.requires_grad = False
             twin.data = _blank(param)

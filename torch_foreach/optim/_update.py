@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core.graph import Graph
+from .._core.graph import Graph, reachable
 from .._ops.clip import clip_factor
 from .._tracing.fuse import Fused, kernel
 from .._tracing.symbol import FuseError
@@ -46,14 +46,23 @@ def _rebound_names(function: Any) -> set[str]:
     return names
 
 
-def _check_saved(name: str, rule: Any, state: dict[str, Any]) -> None:
+def _check_saved(name: str, rule: Any, state: dict[str, tuple[Any, int]]) -> None:
     """`m = beta * m` looks like an update of the state, and only moves a local name."""
     for key in _rebound_names(rule):
-        if state.get(key) is not None and state[key].written is None:
+        if key in state and not _is_fed(*state[key]):
             raise FuseError(
-                f"foreach.{name}: the rule rebinds `{key}` and never writes to it, which saves "
-                f"nothing; use `{key}.copy_(...)` or `{key} *= ...`, or else another name"
+                f"foreach.{name}: the rule rebinds `{key}` and never writes that value to it, "
+                f"which saves nothing; use `{key}.copy_(...)` or `{key} += ...`, or another name"
             )
+
+
+def _is_fed(state: Any, before: int) -> bool:
+    """Whether it is written and, if it is a tensor, from more than its own value `before`."""
+    if state.written is None:
+        return False
+    nodes = state.builder.nodes
+    sources = reachable(nodes, [state.written], values_only=True)
+    return {i for i in sources if nodes[i].head == "list"} != {before}
 
 
 def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
@@ -79,10 +88,12 @@ def describe(name: str, rule: Any, scalar_state: tuple[str, ...]) -> Rule:
         if "step" in copies:
             copies["step"] += 1
 
+        tensors = dict(zip(positional[:1] + positional[2:], (param, *state), strict=True))
+        before = {key: (x, x.peek()) for key, x in (tensors | copies).items() if x is not None}
+
         rule(param, grad, *state, **options | copies)
 
-        tensors = dict(zip(positional[:1] + positional[2:], (param, *state), strict=True))
-        _check_saved(name, rule, tensors | copies)
+        _check_saved(name, rule, before)
         if _rounding.KEY in own and _rounding.COUNT not in own:
             # In float32 it would stop at 2 ** 24, and every later step draw the same bits.
             kept = copies["step"].to(counters["step"], copy=True)

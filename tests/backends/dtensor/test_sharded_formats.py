@@ -32,6 +32,7 @@ def like(grad, param):
 @on_every_rank
 def test_shards_get_the_bits_of_one_process(form, placing):
     dtype, common = FORMATS[form]
+    common = common | {"rounding": "nearest"}  # the noise depends on the sharding
     params = [
         nn.Parameter(spread(x, grid(), *PLACEMENTS[placing])) for x in parameters(dtype, SHAPES)
     ]
@@ -75,7 +76,8 @@ def resume(folder, shrinks):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(64, 70), nn.Linear(96, 43)).bfloat16()
         model = model if mesh is None else fully_shard(model, mesh=mesh)
-        return model, fe.optim.AdamW(model.parameters(), master_bits=24, state_dtype="8bit")
+        options = {"master_bits": 24, "state_dtype": "8bit", "rounding": "nearest"}
+        return model, fe.optim.AdamW(model.parameters(), **options)
 
     def state_of(*pair):
         return dict(zip(("model", "optimizer"), get_state_dict(*pair), strict=True))

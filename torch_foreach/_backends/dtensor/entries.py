@@ -103,22 +103,22 @@ def _run_whole(call: Call) -> Outputs:
     for a in call.graph.writes:
         target: Any = own[a]
         source: Any = gathered[a]
-        if isinstance(target, DTensor) and source is not target:
+        if not _is_lone_slice(target):
+            target.copy_(source)
+        else:
             shard_of(target).copy_(shard_of(source.redistribute(placements=target.placements)))
     return outputs
 
 
 def _writes_a_lone_slice(graph: Graph, row: Row) -> bool:
+    return any(_is_lone_slice(row[a]) for a in graph.writes)
+
+
+def _is_lone_slice(x: Tensor) -> bool:
     """DTensor's ops take a dimension of length 1 as broadcast, and cannot write one that is
     sharded, as FSDP2 leaves the weight of `Linear(n, 1)`."""
-    targets = [x for a in graph.writes if isinstance(x := row[a], DTensor)]
-    return any(
-        p.is_shard(d)
-        for x in targets
-        for p in x.placements
-        for d in range(x.dim())
-        if x.shape[d] == 1
-    )
+    placements = getattr(x, "placements", ())
+    return any(p.is_shard(dim) for p in placements for dim, n in enumerate(x.shape) if n == 1)
 
 
 def _within_reach(call: Call, leads: Leads) -> Leads:
