@@ -82,8 +82,8 @@ def batched_norm(workload: str) -> Contenders:
 
 SHAPES = dict.fromkeys(("1000x1000", "8x500000", "100000x16"), "0.95x")
 CASES: dict[str, tuple[Callable[[str], Contenders], dict[str, str]]] = {
-    "AdamW bfloat16 stochastic": (
-        adamw("bfloat16 stochastic"),
+    "AdamW bfloat16 to nearest": (
+        adamw("bfloat16 to nearest"),
         {"lora_r8": "3x", "resnet50": "1.2x"},
     ),
     "AdamW float16": (adamw("float16"), {"lora_r8": "3x", "resnet50": "1.2x"}),

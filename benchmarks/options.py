@@ -16,7 +16,7 @@ FORMS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "float32": (torch.float32, {}),
     "float64": (torch.float64, {}),
     "bfloat16": (torch.bfloat16, {}),
-    "bfloat16 stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
+    "bfloat16 to nearest": (torch.bfloat16, {"rounding": "nearest"}),
     "float16": (torch.float16, {}),
 }
 # Each is tried alone on every optimiser that takes it.
@@ -41,7 +41,7 @@ def has_sound_fused(theirs: Any, dtype: torch.dtype, options: dict[str, Any]) ->
 
 
 def contenders(name: str, workload: str, form: str, options: dict[str, Any]) -> Contenders:
-    """PyTorch has no stochastic rounding, so that form races its plain bfloat16."""
+    """PyTorch has no stochastic rounding, so our 16-bit default races its rounding to nearest."""
     dtype, own = FORMS[form]
     params, theirs = parameters(workload, dtype), getattr(torch.optim, name)
     ours = getattr(fe.optim, name)(params, lr=1e-5, **options, **own)
