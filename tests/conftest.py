@@ -22,6 +22,17 @@ os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 os.environ["TORCH_FOREACH_JIT"] = "off"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run all of each sampled sweep")
+
+
+def pytest_collection_modifyitems(config, items):
+    left = [item for item in items if item.get_closest_marker("exhaustive")]
+    if left and not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=left)
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -60,12 +60,19 @@ ELEMENTWISE_CASES = [
 REDUCTION_CASES = [Case(op, {}) for op in PUBLIC if op.kind == REDUCTION]
 
 
-def each(name, values):
-    def label(value):
-        text = getattr(value, "__name__", str(value)).removeprefix("torch.")
-        return re.sub(r" at 0x\w+", "", text)  # an address would differ from run to run
+def _label(value):
+    text = getattr(value, "__name__", str(value)).removeprefix("torch.")
+    return re.sub(r" at 0x\w+", "", text)  # an address would differ from run to run
 
-    return pytest.mark.parametrize(name, values, ids=label)
+
+def each(name, values):
+    return pytest.mark.parametrize(name, values, ids=_label)
+
+
+def one_in(count, name, values):
+    """`each` for a slow sweep whose cases share their code. The rest run with --exhaustive."""
+    marks = [pytest.mark.exhaustive if at % count else () for at in range(len(values))]
+    return each(name, [pytest.param(x, marks=own) for x, own in zip(values, marks, strict=True)])
 
 
 def usual_dtype(case):

@@ -13,7 +13,16 @@ import torch_foreach as fe
 from torch_foreach._core.native import native
 
 PACKAGE = Path(fe.__file__).parent
-OP_TESTS = [Path(__file__).parents[1] / part for part in ("ops",)]
+# Those that turn on what a kernel computes, and not on how a call reaches it.
+KERNEL_TESTS = [
+    *("test_accuracy", "test_cast", "test_elementwise", "test_random", "test_reductions"),
+    *(
+        "routines/test_creation",
+        "routines/test_movement",
+        "routines/test_rows",
+        "test_pytorch_samples",
+    ),
+]
 # Each library's ATEN_CPU_CAPABILITY, from the least to the best.
 LEVELS = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 
@@ -21,7 +30,7 @@ RUN_TESTS = """
 import sys, pytest
 from torch_foreach._core.native import native
 assert native.instruction_set() == sys.argv[1], native.instruction_set()
-sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider", *sys.argv[2:]]))
+sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider", "-k", "not compile", *sys.argv[2:]]))
 """
 
 
@@ -36,12 +45,13 @@ def test_the_best_library_is_loaded():
     assert native.instruction_set() == usable()[-1]
 
 
+@each("tests", KERNEL_TESTS)
 @each("name", ["baseline", "avx2"])
-def test_the_ops_pass_their_tests_at_a_lower_level(name):
+def test_the_ops_pass_their_tests_at_a_lower_level(name, tests):
     if name not in usable()[:-1]:
         pytest.skip("not built, not for this machine, or the level that the whole suite runs at")
     done = subprocess.run(
-        [sys.executable, "-c", RUN_TESTS, name, *OP_TESTS],
+        [sys.executable, "-c", RUN_TESTS, name, Path(__file__).parents[1] / f"ops/{tests}.py"],
         env=os.environ | {"ATEN_CPU_CAPABILITY": LEVELS[name]},
         cwd=PACKAGE.parent,
         capture_output=True,

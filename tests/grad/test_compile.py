@@ -11,6 +11,7 @@ from support import (
     assert_same,
     clones,
     each,
+    one_in,
     operands,
     sample,
     samples,
@@ -59,7 +60,7 @@ def check_compiled(case, backend):
             )
 
 
-@each("case", CASES)
+@one_in(3, "case", CASES)
 def test_every_op_traces_forward_and_backward_with_dynamic_shapes(case):
     check_compiled(case, "aot_eager")
 

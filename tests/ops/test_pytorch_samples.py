@@ -52,7 +52,9 @@ def copied(value):
 def calls(info, dtype):
     for noncontiguous in (False, True):
         sizes = {} if info.name == "_foreach_mm" else {"num_input_tensors": [3]}
-        for sample in info.sample_inputs("cpu", dtype, noncontiguous=noncontiguous, **sizes):
+        # Not `sample_inputs`, which spends nearly all of its time inspecting the stack.
+        options = {"noncontiguous": noncontiguous, **sizes}
+        for sample in info.sample_inputs_func(info, "cpu", dtype, False, **options):
             ignored = ("zero_size", "disable_fastpath")
             yield (
                 [sample.input, *sample.args],

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import OPTIMIZERS, assert_close, assert_same, each, refused
+from support import OPTIMIZERS, assert_close, assert_same, each, one_in, refused
 from torch._dynamo.testing import CompileCounterWithBackend
 from training_support import SHARED, network, saved, train
 
@@ -163,7 +163,7 @@ def test_bad_state_in_a_later_group_changes_nothing():
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@each("name, backend", [*((name, "aot_eager") for name in OPTIMIZERS), ("AdamW", "inductor")])
+@one_in(2, "name, backend", [("AdamW", "inductor"), *((name, "aot_eager") for name in OPTIMIZERS)])
 def test_compiled_under_a_scheduler(name, backend):
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from format_support import FORMATS
-from support import each
+from support import OPTIMIZERS, each, one_in
 
 import torch_foreach as fe
 from torch_foreach._backends.cuda.expressions import ELEMENTWISE, REDUCTIONS
@@ -55,7 +55,7 @@ def source_of(name, dtypes, parameter=1, folds=()):
     return source.write(pass_of(name, dtypes, parameter), folds * len(dtypes))
 
 
-@each("name", ELEMENTWISE)
+@one_in(5, "name", ELEMENTWISE)
 def test_every_op_compiles(name):
     domain, line = OPS[name].domain, ELEMENTWISE[name]
     dtypes = [torch.float32, torch.float64] if domain & FLOATS else []
@@ -99,10 +99,7 @@ def test_ieee_operations_are_not_approximated(name):
 
 
 @pytest.mark.parametrize("device", ["chain"], indirect=True)
-@each(
-    "name",
-    [name for name in fe.optim.__all__ if name not in ("FusedOptimizer", "Offload", "stage")],
-)
+@one_in(4, "name", OPTIMIZERS)
 def test_every_optimiser_compiles(name, device, monkeypatch):
     from torch_foreach._backends.cuda import chain
 
@@ -121,7 +118,7 @@ def test_every_optimiser_compiles(name, device, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["chain"], indirect=True)
-@each("form", FORMATS)
+@one_in(2, "form", FORMATS)
 def test_every_format_compiles(form, device, monkeypatch):
     from torch_foreach._backends.cuda import chain
 

@@ -11,6 +11,7 @@ from support import (
     OPTIMIZERS,
     assert_same,
     clones,
+    each,
     operands,
     output_of,
     samples,
@@ -127,9 +128,12 @@ def test_every_optimiser():
     assert_same_both_ways(runs, 3)
 
 
-def test_the_fused_and_optimiser_tests_pass_both_ways():
+@each(
+    "names",
+    [("tracing/test_fuse", "tracing/test_writes"), ("optim/test_optimizers", "optim/test_update")],
+)
+def test_the_fused_and_optimiser_tests_pass_both_ways(names):
     tests = Path(__file__).parents[2]
-    names = "tracing/test_fuse", "tracing/test_writes", "optim/test_optimizers", "optim/test_update"
     files = [str(tests / f"{name}.py") for name in names]
     code = f"""
         import pytest
