@@ -30,7 +30,8 @@ RUN_TESTS = """
 import sys, pytest
 from torch_foreach._core.native import native
 assert native.instruction_set() == sys.argv[1], native.instruction_set()
-sys.exit(pytest.main(["-q", "--capture=sys", "-p", "no:cacheprovider", "-k", "not compile", *sys.argv[2:]]))
+options = ["-q", "--capture=sys", "-p", "no:cacheprovider", "-k", "not compile"]
+sys.exit(pytest.main([*options, *sys.argv[2:]]))
 """
 
 

@@ -91,7 +91,7 @@ def test_no_step_is_twice_float64s_largest_and_dead_units_rest(name, form):
 
 
 @each("eps", [1e-8, 1e-16])
-@each("betas", [(0.9, 0.95), (0.9, 0.81), (0.99, 0.99), (0.999, 0.999), (0.5, 0.5), (0.0, 0.9999)])
+@each("betas", [(0.9, 0.95), (0.9, 0.86), (0.99, 0.99), (0.999, 0.999), (0.5, 0.5), (0.0, 0.9999)])
 @each("name", ["Adam", "Adamax"])
 def test_8_bits_are_safe_for_any_betas_and_eps(name, betas, eps):
     found = run(
@@ -100,6 +100,30 @@ def test_8_bits_are_safe_for_any_betas_and_eps(name, betas, eps):
     )
     exact = run(lambda x: getattr(torch.optim, name)(x, betas=betas, eps=eps), torch.float64)
     assert_safe(found, exact)
+
+
+@each("is_own", [False, True])
+@each(
+    "betas, packs",
+    [((0.9, 0.999), True), ((0.9, 0.9), True), ((0.9, 0.8), False), ((0.99, 0.95), False)],
+)
+def test_a_numerator_that_outlasts_its_divisor_stays_wide(betas, packs, is_own):
+    class Own(fe.optim.FusedOptimizer):
+        @fe.fuse
+        def rule(param, grad, exp_avg, exp_avg_sq, *, beta1, beta2):
+            exp_avg.lerp_(grad, 1 - beta1), exp_avg_sq.lerp_(grad * grad, 1 - beta2)
+            param -= exp_avg * (exp_avg_sq + 1e-16).rsqrt()
+
+    params = [torch.zeros(SHAPE)]
+    params[0].grad = torch.ones(SHAPE)
+    optimizer = (
+        Own(params, {"betas": betas}, state_dtype="8bit")
+        if is_own
+        else fe.optim.Adam(params, betas=betas, state_dtype="8bit")
+    )
+    optimizer.step()
+    found = [optimizer.state[params[0]][key].dtype for key in ("exp_avg", "exp_avg_sq")]
+    assert found == [torch.uint8 if packs else torch.float32] * 2
 
 
 def test_lamb_does_not_scale_up_what_is_left_of_gradients_that_stopped():

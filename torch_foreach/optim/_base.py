@@ -24,7 +24,18 @@ from .._core.private_torch import (
     ranks_sharing_the_optimizer,
 )
 from .._ops.api import FUNCTIONS
-from . import _capture, _checkpoint, _mending, _parcel, _rounding, _scaler, _shares, _step, _storage
+from . import (
+    _capture,
+    _checkpoint,
+    _mending,
+    _parcel,
+    _rounding,
+    _safe_state,
+    _scaler,
+    _shares,
+    _step,
+    _storage,
+)
 from ._backward import Backward, stepping_in_backward
 from ._collect import has_totals
 from ._ema import EMA
@@ -238,7 +249,7 @@ class FusedOptimizer(Optimizer):
 
     def _cancelling_keys(self, group: Group) -> tuple[str, ...]:
         """State whose difference is a divisor, which 16 bits could make negative."""
-        return () if self._rule.is_built_in else _storage.cancelling_keys(self, group)
+        return () if self._rule.is_built_in else _safe_state.cancelling(self, group)
 
     def _small_keys(self, group: Group) -> tuple[str, ...]:
         """State of a built-in rule that does not have the parameter's shape."""

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core.native import native
 from .._core.private_torch import version_of
-from . import _mending, _rounding, _shares, _sparse, _storage
+from . import _mending, _rounding, _safe_state, _shares, _sparse, _storage
 from ._formats import COUNT, LOW, MASTER_BITS, MASTER_DTYPE, PACKED_KEYS, PARTS, part_for
 from ._options import Group, plain
 from ._reading import DRAWING_PARTS, MARKED, STATE_KEYS, learn
@@ -101,7 +101,7 @@ def has_totals(optimizer: "FusedOptimizer", groups: list[Group]) -> bool:
             {k: group | {"params": [x]} for k, x in chosen.items()} or {None: group}
         ).items():
             with optimizer._using(name):
-                if _storage.graph_of_rule(optimizer, own).has_totals:
+                if _safe_state.graph_of(optimizer, own).has_totals:
                     return True
     return False
 

@@ -82,6 +82,13 @@ class Roles:
     def divisors(self) -> set[int]:
         return self._sources(*self._divisors) & self._state
 
+    def powers(self) -> dict[int, float]:
+        """For each divisor, a half if it is under a root, and else 1."""
+        terms = self._terms(tuple(i for new in self._new.values() for i in self._nodes[new].reads))
+        roots = [i for i in terms if self._nodes[i].head in (*_ROOTS, "rsqrt")]
+        rooted = self._sources(*roots)
+        return {a: 0.5 if a in rooted else 1.0 for a in self.divisors()}
+
     def fading(self) -> set[int]:
         """Averages that the step is made of and is not divided by: zero is their safe side."""
         own = self._feeding(PARAM) & self._state - self.divisors()

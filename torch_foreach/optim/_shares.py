@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from .._core.private_torch import is_flattened_by_fsdp
-from . import _storage
+from . import _safe_state, _storage
 from ._options import Group
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def check(optimizer: "FusedOptimizer", groups: list[Group]) -> None:
 def _depends_on_shapes(optimizer: "FusedOptimizer", share: Tensor, group: Group) -> bool:
     name = optimizer.rule_for(share, group)
     with optimizer._using(name):
-        graph = _storage.graph_of_rule(optimizer, group | {"params": [share]})
+        graph = _safe_state.graph_of(optimizer, group | {"params": [share]})
     matrix = share.detach()[None]
     matrix.grad_dtype = None
     matrix.grad = None if share.grad is None else share.grad[None]

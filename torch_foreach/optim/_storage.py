@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._core.graph import Graph
 from .._core.native import native
-from .._core.private_torch import constant_when_compiled
 from .._eager.packing import BLOCK, BLOCK_BYTES
 from .._ops.api import FUNCTIONS
 from .._ops.routines.creation import empty_like
-from .._tracing.fuse import VARIANT_TYPES, kernel
+from .._tracing.fuse import kernel
+from . import _safe_state
 from ._formats import (
     COUNT,
     LOW,
@@ -25,8 +24,7 @@ from ._formats import (
     PACKED_KEYS,
     formatted,
 )
-from ._options import Group, plain
-from ._roles import Roles
+from ._options import Group
 from ._update import is_built_in
 
 if TYPE_CHECKING:
@@ -222,48 +220,16 @@ def model_of(optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group)
     return optimizer.initial_state(key, one, group).expand(param.shape)
 
 
-def _variant(optimizer: "FusedOptimizer", group: Group) -> tuple[Any, ...]:
-    """What selects the graph of the group's rule, as constants."""
-    rule, keys = optimizer._rule, optimizer.state_keys(group)
-    lists = (0, 0, None, None, *[0 if key in keys else None for key in rule.tensors])
-    options = {key: plain(value) for key, value in optimizer.options(group).items()}
-    options |= {key: 0 for key in rule.keywords if key in keys or key == "first"}
-    pairs = [(key, x if isinstance(x, VARIANT_TYPES) else 0) for key, x in options.items()]
-    return rule.update, lists, tuple(pairs)
-
-
-def graph_of_rule(optimizer: "FusedOptimizer", group: Group) -> Graph:
-    """With no format, clipping or average around it."""
-    update, lists, options = _variant(optimizer, group)
-    return update._graph(lists, dict(options))
-
-
-@constant_when_compiled
-def _fragile_keys(update: Any, lists: Any, options: Any) -> tuple[str, ...]:
-    graph = update._graph(lists, dict(options))
-    return tuple(graph.names[a] for a in Roles(graph).fragile())
-
-
-@constant_when_compiled
-def _cancelling_keys(update: Any, lists: Any, options: Any) -> tuple[str, ...]:
-    graph = update._graph(lists, dict(options))
-    return tuple(graph.names[a] for a in Roles(graph).cancelling())
-
-
-def cancelling_keys(optimizer: "FusedOptimizer", group: Group) -> tuple[str, ...]:
-    return _cancelling_keys(*_variant(optimizer, group))
-
-
 def packs(
     optimizer: "FusedOptimizer", key: str, param: Tensor, group: Group, model: Tensor
 ) -> bool:
     is_usual = model.is_floating_point() and model.shape == param.shape
-    if not (is_usual and key in packed_keys(optimizer, group)):
+    keys = packed_keys(optimizer, group)
+    if not (is_usual and key in keys and suits_blocks(optimizer, param, group)):
         return False
-    return suits_blocks(optimizer, param, group) and (
-        optimizer._rule.is_built_in  # which lists its own, and is tested
-        or key not in _fragile_keys(*_variant(optimizer, group | {"params": [param]}))
-    )
+    is_known = optimizer._rule.is_built_in and len(keys) == 1  # which is then no quotient
+    own = group | {"params": [param]}
+    return is_known or key not in _safe_state.unpackable(optimizer, own, param.dim())
 
 
 def zeros_for(
