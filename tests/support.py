@@ -71,8 +71,9 @@ def each(name, values):
 
 def one_in(count, name, values):
     """`each` for a slow sweep whose cases share their code. The rest run with --exhaustive."""
-    marks = [pytest.mark.exhaustive if at % count else () for at in range(len(values))]
-    return each(name, [pytest.param(x, marks=own) for x, own in zip(values, marks, strict=True)])
+    rows = enumerate(values if "," in name else [(value,) for value in values])
+    rest = pytest.mark.exhaustive
+    return each(name, [pytest.param(*row, marks=rest if at % count else ()) for at, row in rows])
 
 
 def usual_dtype(case):

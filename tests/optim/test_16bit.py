@@ -79,6 +79,16 @@ def test_every_optimiser_follows_float64_on_average(name, dtype):
     assert found.mean().item() == pytest.approx(exact.mean().item(), rel=0.05)
 
 
+@each("name", ["SGD", "Belief"])
+def test_a_rule_with_no_count_of_its_own_draws_the_same_bits_when_compiled(name):
+    torch.compiler.reset()
+    found, expected = (
+        descend(lambda x: make(name, x, lr=1e-4), torch.bfloat16, 12, wrap=ROUTES[route])
+        for route in ("compiled", "step")
+    )
+    assert_same([found], [expected])
+
+
 def test_float16_keeps_its_second_moment():
     assert descend(fe.optim.AdamW, torch.float16, 20, 1e-3).max() < 0.0202 + 8 * 2**-11
     param = torch.zeros(4096, dtype=torch.float16)

@@ -107,7 +107,20 @@ def _noise(key: Any, like: Tensor) -> Tensor:
     return spread.from_local(noise, spread.device_mesh) if hasattr(like, "placements") else noise
 
 
+def _dithered_shards(x: Any, noise: Any, dtype: torch.dtype) -> Tensor:
+    """Older DTensors lack some of the ops. A sum that is still in parts is finished first."""
+    placements = [
+        whole if own.is_partial() else own
+        for own, whole in zip(x.placements, noise.placements, strict=True)
+    ]
+    shards = (each.redistribute(placements=placements).to_local() for each in (x, noise))
+    found = dithered(next(shards), next(shards), dtype)
+    return x.from_local(found, x.device_mesh, placements, shape=x.shape, stride=x.stride())
+
+
 def dithered(x: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
+    if hasattr(x, "placements"):
+        return _dithered_shards(x, noise, dtype)
     info = torch.finfo(dtype)
     return _round_stochastic(x.float(), noise, info.eps, info.smallest_normal * info.eps).to(dtype)
 

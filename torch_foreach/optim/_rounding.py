@@ -60,7 +60,7 @@ def is_counted_by(optimizer: "FusedOptimizer", group: Group) -> bool:
 
 
 def counts_steps(optimizer: "FusedOptimizer", group: Group) -> bool:
-    return bool(_drawing(optimizer, group)) and is_counted_by(optimizer, group)
+    return len(_drawing(optimizer, group)) > 0 and is_counted_by(optimizer, group)
 
 
 def options_for(optimizer: "FusedOptimizer", group: Group) -> Group:
@@ -80,7 +80,7 @@ def advance(optimizer: "FusedOptimizer", is_trial: bool, skip: Any = None) -> No
         if "rounding_step" in group or counts_steps(optimizer, group):
             group["rounding_seed"] = seed_for(optimizer, group)
             count = group.get("rounding_step", 0)
-            count += (not is_trial) if skip is None or is_trial else ~skip  # in place, if a tensor
+            count += 0 if is_trial else 1 if skip is None else ~skip  # in place, if a tensor
             group["rounding_step"] = count
 
 

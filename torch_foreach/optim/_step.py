@@ -97,7 +97,7 @@ def _update(
         _capture.check(optimizer, jobs, pending)
     counts = _counts_rounding(jobs)
     minds = ema is not None or counts or optimizer.shared_state or pending.added
-    is_trial = bool(minds) and not compiling and is_a_trial(groups)
+    is_trial = not compiling and bool(minds) and is_a_trial(groups)
     if optimizer.shared_state:
         optimizer._is_template[0] = is_trial
     if ema is not None and not is_trial:
