@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from .._core.private_torch import current_backward_pass, memory_of, uncounted_writes
+from ._model import is_trained
 from ._node_reads import Read, reads_of
 from ._overlap import Overlaps, Span
 from ._ranks import is_distributed
@@ -144,7 +145,7 @@ class Backward:
     def __init__(self, optimizer: Optimizer, graph: _Graph, backward: Callable[[], Any]) -> None:
         self._label, self._graph, self._backward = _label(optimizer), graph, backward
         self._params = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-        self._overlaps = Overlaps(p for p in self._params.values() if _may_step(p))
+        self._overlaps = Overlaps(filter(is_trained, self._params.values()))
         self._awaited: Counter[Span] = Counter()  # how many nodes each still waits for
         self._outer: int | None = None
         self._bucket: list[Tensor] = []
@@ -247,7 +248,3 @@ class Backward:
         for param in bucket:
             self._taken.add(id(param))
             param.grad = None
-
-
-def _may_step(param: Tensor) -> bool:
-    return param.requires_grad or param.grad is not None

@@ -224,10 +224,8 @@ class Adadelta(BuiltIn):
     """`torch.optim.Adadelta`: scales the gradient by the ratio of past steps to past gradients."""
 
     rule = adadelta
-    wide_state = (
-        "square_avg",
-        "acc_delta",
-    )  # each step sets the next one's size, so errors compound
+    # Each step sets the next one's size, so errors compound.
+    wide_state = ("square_avg", "acc_delta")
 
     def __init__(
         self,

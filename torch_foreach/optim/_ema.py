@@ -17,7 +17,7 @@ from .._core.private_torch import never_compiled
 from .._ops.api import FUNCTIONS
 from .._tracing.fuse import kernel
 from ._gate import SKIP, gated
-from ._model import Model, plain_name, unwrapped
+from ._model import Model, is_trained, plain_name, unwrapped
 from ._warmup import WARM, Counts, decay_after
 
 _FORMAT_VERSION = 1
@@ -114,10 +114,6 @@ def _can_hold(average: Tensor, x: Tensor) -> bool:
 def _started(x: Tensor) -> Tensor:
     with torch.inference_mode(False):
         return x.detach().to(_wide_type(x), copy=True)
-
-
-def _is_trained(x: Tensor) -> bool:
-    return x.requires_grad or x.grad is not None
 
 
 def _checked_counts(counts: Any) -> dict[str, int]:
@@ -219,7 +215,7 @@ class EMA:
         """The whole update, for the model as it now is."""
         is_stale = self._work is None or self._model.has_changed() or not self._work.fits()
         if self._frozen and not is_stale:
-            is_stale = any([_is_trained(x) for x in self._frozen.values()])
+            is_stale = any([is_trained(x) for x in self._frozen.values()])
         if is_stale and (misfits := self._follow()):
             raise RuntimeError(
                 f"foreach.EMA: {misfits[0]}. Make a new EMA or, if it is a buffer, use "
@@ -244,7 +240,7 @@ class EMA:
         for name, (x, kind) in found.items():
             average = by_id.get(id(x), by_name.get(name))
             is_new = kind == "parameter" and average is None
-            if is_new and self._covers_trained and not _is_trained(x):
+            if is_new and self._covers_trained and not is_trained(x):
                 self._frozen[name] = x
                 continue
             is_covered = {

@@ -106,9 +106,10 @@ def formatted(graph: Graph, variant: dict[str, Any]) -> Graph:
         writes[0], writes[low] = master.split(exact, noise_for(new, exact))
     for a in [a for a in writes if a not in packed and graph.role(a) == "list"]:
         writes[a] = given[a].like(writes[a])
+    fading = Roles(graph).fading() if writes.keys() & packed else set()
     # These come last, as a loop ends at each.
     for a in sorted(writes.keys() & packed):
         count = given[graph.names.index(COUNT)]
-        count = count + FADES if a in Roles(graph).fading() else count
+        count = count + FADES if a in fading else count
         writes[a] = given[a].emit("pack", writes[a], count, given[a])
     return new.result(writes=[(symbol.node, a) for a, symbol in writes.items()])

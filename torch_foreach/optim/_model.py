@@ -25,6 +25,11 @@ class Table(NamedTuple):
     module: nn.Module | None = None  # only for buffers
 
 
+def is_trained(param: Tensor) -> bool:
+    """A frozen parameter is stepped too, while it has a gradient."""
+    return param.requires_grad or param.grad is not None
+
+
 def plain_name(name: str) -> str:
     """A name without the parts that any wrapper may have put into it."""
     return ".".join(part for part in name.split(".") if part not in (*WRAPPED_CHILDREN, "module"))

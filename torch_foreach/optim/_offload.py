@@ -27,6 +27,7 @@ from ._gate import inverse_of
 from ._host_state import hosted, unhosted
 from ._keywords import Capturable, explain_keywords
 from ._link import Link
+from ._model import is_trained
 from ._options import GROUP_KEYWORDS, OPTIMIZER_KEYWORDS, Group, plain
 from ._transfers import Transfers
 from ._twin_averages import TwinAverages
@@ -226,7 +227,7 @@ class Offload(Optimizer):
                 _mending.fold_master_bits(inner)
 
     def _trained(self) -> list[Tensor]:
-        return [x for x in self._params() if x.requires_grad or x.grad is not None]
+        return list(filter(is_trained, self._params()))
 
     def _step_and_unscale(self) -> None:
         scale, found_inf = (vars(self).get(name) for name in _SCALERS_ATTRIBUTES)

@@ -78,9 +78,8 @@ def lamb(
     update = exp_avg * (root / (1 - beta1**step)) / (exp_avg_sq.sqrt() + eps * root)
     update = decayed(param, cautiously(update, grad, cautious), lr, weight_decay)
     size, reach = param.norm(), update.norm()
-    trusted = (size > 0) & (
-        reach > 2**-50
-    )  # what is left of gradients that stopped is no direction
+    # What is left of gradients that stopped is no direction.
+    trusted = (size > 0) & (reach > 2**-50)
     param -= lr * torch.where(trusted, size / torch.where(trusted, reach, 1.0), 1.0) * update
 
 
